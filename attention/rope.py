@@ -53,6 +53,10 @@ class Rotary:
         """The rotations for other (B, T) positions, for policies that renumber tokens."""
         return self.of(self.config, positions, self.cos.dtype, self.kernels)
 
+    def averaged(self) -> "Rotary":
+        """The mean of these rotations, for a query whose position could be any of them."""
+        return replace(self, cos=self.cos.mean(dim=2, keepdim=True), sin=self.sin.mean(dim=2, keepdim=True))
+
     def part(self, rows: slice, tokens: slice) -> "Rotary":
         """The rotations for some of these rows and tokens."""
         positions = self.positions[rows, tokens]

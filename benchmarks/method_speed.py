@@ -29,7 +29,10 @@ def show(title: str, rows: list[dict]) -> None:
 
 def decode() -> None:
     model, tokenizer = minigpt.load(SMOL)
-    ids, budgets = sample_ids(tokenizer, 4096), {"full": None, "streaming": 512, "snapkv": 512, "radar": 512}
+    ids, budgets = (
+        sample_ids(tokenizer, 4096),
+        {"full": None, "streaming": 512, "snapkv": 512, "radar": 512, "quest": 512},
+    )
     decoders = {name: Decoder(model, ids, model.new_cache(name, budget=b), 24) for name, b in budgets.items()}
     show("decode at 4,096", race(decoders, 11))
 

@@ -18,7 +18,8 @@ from minigpt.cache.policy import Policy
 from minigpt.cache.saving import write_cache
 from minigpt.cache.sizes import Measured
 from minigpt.cache.step import Call
-from minigpt.cache.stores.choice import StoreChoice
+from minigpt.cache.stores.choice import StoreChoice, make_codec
+from minigpt.cache.stores.codec import Codec
 from minigpt.config import Config
 from minigpt.errors import InputError, require, require_integer
 
@@ -40,6 +41,7 @@ class Cache(Measured):
         store: Literal["growing", "fixed"] = "growing",
         capacity: int | None = None,
         kv_bits: int | None = None,
+        kv_codec: str | Codec | None = None,
         kv_tail: int | None = None,
         prefill: Any = None,
         chunk_size: int = CHUNK_SIZE,
@@ -47,7 +49,7 @@ class Cache(Measured):
         require_integer("chunk_size", chunk_size)
         self.config = config
         self.chunk_size = chunk_size
-        self.store_choice = StoreChoice.of(config, policy, store, capacity, kv_bits, kv_tail)
+        self.store_choice = StoreChoice.of(config, policy, store, capacity, make_codec(kv_codec, kv_bits), kv_tail)
         self.policy: Policy = policy if prefill is None else replace(prefill, inner=policy)
         self.layer_policies = _policies_of_layers(self.policy, config)
         limits = [each.context(config) for each in self.layer_policies]
@@ -60,6 +62,7 @@ class Cache(Measured):
         self.seen = 0  # tokens so far; after an eviction, that is more than are stored
         self.prompt_length = 0
         self.batch_size = 0
+        self.call = Call()  # the latest forward pass
         self.is_mid_call = False  # it stays True if a call is cut short, and the cache is then refused
         self.rows: PaddedRows[Cache] | None = None  # for sequences of unequal length, each on a cache of its own
         self._observers: list[Observer] | None = None
@@ -80,14 +83,16 @@ class Cache(Measured):
         if self.rows is not None:
             return self.rows.advance(model, ids, start)
 
-        call = Call(start, self.seen, self.prompt_length)
+        self.call = Call(start, self.seen, self.prompt_length, ids)
         for layer in self.layers:
-            layer.call = call
+            layer.call = self.call
         return torch.arange(start, self.seen, device=ids.device)[None], self.layers
 
     def end(self) -> None:
         if self.rows is not None:
             self.rows.end()
+        while self.call.afterwards and self.model is not None:
+            self.call.afterwards.pop()(self.model, self.layers)
         self.is_mid_call = False
 
     def distrust_unless_at(self, seen: int) -> None:
@@ -175,7 +180,7 @@ class Cache(Measured):
 
     @property
     def chunk_invariant(self) -> bool:
-        return all(policy.chunk_invariant for policy in self.policies) and not self.store_choice.kv_bits
+        return all(policy.chunk_invariant for policy in self.policies) and not self.store_choice.codec
 
     @property
     def needs_prompt(self) -> bool:
@@ -283,8 +288,8 @@ class Cache(Measured):
         self.in_inference_mode = torch.is_inference_mode_enabled()
 
     def _build_layers(self, model: CachedModel) -> None:
-        policies = enumerate(self.policies)
-        self.layers = [model.new_layer_cache(index, each, self.store_choice.new_store()) for index, each in policies]
+        new_store = self.store_choice.new_store
+        self.layers = [model.new_layer_cache(index, each, new_store(each)) for index, each in enumerate(self.policies)]
         if self._observers is not None:
             self._watch(self._observers)
 

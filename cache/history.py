@@ -5,6 +5,7 @@ A slow form states its method as the paper does, with loops and masks. It shares
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +41,10 @@ class History:
     config: Config
     layer: int
     queries: Tensor  # (H, T, D), for the last T positions
+    ids: list[int]  # of this call's tokens
     keys: Tensor  # (H, S, D)
+    values: Tensor  # (H, S, Dv)
+    stored_keys: Tensor  # the same as `keys`, except that MLA's are never expanded
     kv_heads: int
     sets: int  # how many different sets of tokens the heads can keep
     scale: float
@@ -48,7 +52,9 @@ class History:
     prompt_length: int
     decoding: bool
     state: dict[str, Any]  # kept for this layer from call to call
-    shared: dict[Any, Tensor]  # passed from layer to layer within this call
+    shared: dict[Any, Any]  # passed from layer to layer within this call
+    # Functions to run once every layer has. Each gets a function that feeds more ids to a copy of the slow cache.
+    afterwards: dict[Any, Callable[[Callable[[list[int]], list["History"]]], None]]
     recording: Recording
 
     @property
@@ -75,12 +81,17 @@ class History:
         distance = query_positions[:, None] - torch.arange(self.length)
         return ((distance >= 0) & (distance < self.window)).repeat(self.heads, 1, 1)
 
-    def mask_as_recorded(self) -> Tensor:
-        """The causal mask, without the tokens that the fast run had evicted or did not read."""
-        sees = self.causal_mask()
+    def stored(self) -> Tensor:
+        """Which tokens have not been evicted: (H, S)."""
+        stored = torch.ones(self.heads, self.length, dtype=torch.bool)
         survivors = self.state.get("survivors")  # of the latest eviction
         if survivors is not None:
-            sees[:, :, : survivors.size(1)] &= survivors[:, None]
+            stored[:, : survivors.size(1)] = survivors
+        return stored
+
+    def mask_as_recorded(self) -> Tensor:
+        """The causal mask, without the tokens that the fast run had evicted or did not read."""
+        sees = self.causal_mask() & self.stored()[:, None]
         if self.recording.read is not None:
             sees[:, -1] &= self.recording.read
         if self.recording.kept is not None:

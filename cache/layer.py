@@ -8,6 +8,7 @@ from torch import Tensor
 
 from minigpt.cache.interface import Expand, Rope
 from minigpt.cache.policy import Policy
+from minigpt.cache.slot_state import SLOT_STATE, follow_tokens
 from minigpt.cache.step import Call, Step
 from minigpt.cache.stores.store import Store
 from minigpt.config import Config, LayerConfig
@@ -48,10 +49,15 @@ class LayerCache:
         """Keep only the (B, sets, kept) slots in `survivors`, and remember how large the cache was before."""
         if survivors is not None:
             self._check_survivors(survivors)
-            if survivors.size(2) < self.store.length:
+            if survivors.size(2) < self.store.length or self.store.allows_unequal_heads:
                 self.last_eviction = self.call.stop
         self.earlier_peak_nbytes = self.peak_nbytes
+        if survivors is None or SLOT_STATE not in self.policy_state:
+            self.store.keep(survivors)
+            return
+        positions_before = self.store.positions.clone()
         self.store.keep(survivors)
+        follow_tokens(self.policy_state, positions_before, self.store.positions)
 
     def why_no_rewind(self, undone: Call) -> str | None:
         """Why the tokens from undone.start to undone.stop can't be forgotten without a trace, or None if they can."""
@@ -125,7 +131,14 @@ def what_is_wrong_with(slots: object, store: Store) -> str | None:
     if not is_shaped or slots.dtype != torch.long:
         return f"{expected}, and gave {slots.dtype} with shape {tuple(slots.shape)}"
     is_in_use = (slots >= 0) & (slots < store.length)
-    is_repeated = slots.sort(dim=2).values.diff(dim=2) == 0
+    in_order = slots.sort(dim=2).values
+    is_repeated = in_order.diff(dim=2) == 0
+    if store.allows_unequal_heads:  # -1 pads a head that keeps fewer than the others
+        if not is_in_use.any(dim=2).all():
+            return "keep must leave each head at least one slot"
+        is_filled = store.positions.take_along_dim(slots.clamp(0, store.length - 1), dim=2) >= 0
+        is_in_use = (is_in_use & is_filled) | (slots == -1)
+        is_repeated &= in_order[:, :, 1:] >= 0
     if not is_in_use.all() or is_repeated.any():
         return f"keep must give distinct slots, from 0 to {store.length - 1} (a slot is an index, not a position)"
     return None

@@ -1,16 +1,21 @@
-"""Finding a policy's class: one of ours by its name, or the user's own as file.py:Class or module:Class."""
+"""Finding a policy or a codec: one of ours by its name, or the user's own as file.py:Class or module:Class."""
 
+import inspect
 import sys
 import traceback
+from collections.abc import Collection
 from functools import cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from minigpt.cache.policies import POLICIES
 from minigpt.cache.policy import Policy
 from minigpt.errors import InputError, require
+
+Base = TypeVar("Base")
 
 
 def find_policy(name: str) -> type[Policy]:
@@ -22,22 +27,41 @@ def find_policy(name: str) -> type[Policy]:
 
 
 def import_policy(address: str) -> type[Policy]:
+    return import_class(address, Policy)
+
+
+def import_class(address: str, base: type[Base]) -> type[Base]:
+    """The subclass of `base` that file.py:Class or module:Class names."""
     place, _, class_name = address.rpartition(":")
+    module = import_place(place)
+    subclasses = {
+        name: each for name, each in vars(module).items() if isinstance(each, type) and issubclass(each, base)
+    }
+    if class_name not in subclasses:
+        others = [name for name, each in subclasses.items() if each is not base]
+        way_out = (
+            f"choose one of {', '.join(others)}" if others else f"define a subclass of minigpt.{base.__name__} there"
+        )
+        raise InputError(f"{place} has no {base.__name__.lower()} named {class_name!r}; {way_out}.")
+    return subclasses[class_name]
+
+
+def import_place(place: str) -> ModuleType:
     is_file = place.endswith(".py")
     path = Path(place).expanduser().resolve()
-    require(not is_file or path.is_file(), f"{place} does not exist; check the path in cache {address}.")
+    require(not is_file or path.is_file(), f"{place} does not exist; check the path.")
     try:
-        module = _run_file(path, path.stat().st_mtime_ns) if is_file else import_module(place)
+        return _run_file(path, path.stat().st_mtime_ns) if is_file else import_module(place)
     except Exception as error:  # the user's file can raise anything
         raise InputError(f"Could not import {place}{_line_of(error, path)}: {error!r}. {_advice(is_file)}") from None
 
-    found = getattr(module, class_name, None)
-    if not _is_policy(found):
-        others = [name for name, each in vars(module).items() if _is_policy(each) and each is not Policy]
-        way_out = f"choose one of {', '.join(others)}" if others else "define a subclass of minigpt.Policy there"
-        raise InputError(f"{place} has no policy named {class_name!r}; {way_out}.")
-    assert found is not None
-    return found
+
+def require_no_arguments(users_class: type, name: str, but: Collection[str] = ()) -> None:
+    parameters = inspect.signature(users_class).parameters.values()
+    needed = [each.name for each in parameters if each.default is each.empty and each.name not in but]
+    require(
+        not needed, f"{name} needs arguments ({', '.join(needed)}); make it a dataclass whose fields have defaults."
+    )
 
 
 @cache
@@ -53,10 +77,6 @@ def _run_file(path: Path, modified: int) -> ModuleType:
     finally:
         sys.path.remove(str(path.parent))
     return module
-
-
-def _is_policy(candidate: object) -> bool:
-    return isinstance(candidate, type) and issubclass(candidate, Policy)
 
 
 def _line_of(error: Exception, path: Path) -> str:

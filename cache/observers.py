@@ -11,6 +11,7 @@ from minigpt.cache.step import Step
 from minigpt.errors import require
 
 # Each layer calls an observer after attention and before eviction, with the slots that will survive (None for all).
+# KVzip evicts after the forward pass, and an observer then hears of the same step a second time.
 Observer = Callable[[Step, Tensor | None], None]
 
 
@@ -61,4 +62,6 @@ def kept_mask(step: Step, survivors: Tensor | None) -> Tensor:
     in_use = step.positions[0] >= 0
     if survivors is None:
         return in_use
-    return in_use.new_zeros(in_use.shape).scatter_(1, survivors[0].expand(len(in_use), -1), True)
+    sets, slots = in_use.shape
+    places = survivors[0].expand(sets, -1) % (slots + 1)  # the -1 that pads a shorter head goes to a spare column
+    return in_use.new_zeros(sets, slots + 1).scatter_(1, places, True)[:, :slots]

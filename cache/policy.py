@@ -49,6 +49,11 @@ class Policy:
         """After attention, the slots that survive: (B, sets, kept). None keeps them all."""
         return None
 
+    @property
+    def has_unequal_heads(self) -> bool:
+        """True if `keep` may give some heads fewer slots than others, and pad those with -1."""
+        return False
+
     # Which models it serves.
 
     def for_layer(self, layer: LayerConfig) -> "Policy":
@@ -164,6 +169,10 @@ class Wrapper(Policy):
     def keep(self, step: Step) -> Tensor | None:
         return self.inner.keep(step)
 
+    @property
+    def has_unequal_heads(self) -> bool:
+        return self.inner.has_unequal_heads
+
     def can_rewind(self, undone: Call, state: dict[Any, Any]) -> bool:
         return self.inner.can_rewind(undone, state)
 
@@ -180,6 +189,13 @@ def best(scores: Tensor, count: int) -> Tensor:
 def random_scores(heads: int, candidates: int, seeds: tuple[int, ...], device: torch.device) -> Tensor:
     """Scores for a baseline that picks by chance, and picks the same on every run: (heads, candidates)."""
     return torch.from_numpy(np.random.default_rng(seeds).random((heads, candidates), np.float32)).to(device)
+
+
+def require_unexpanded(config: Config, method: str) -> None:
+    require(
+        config.mla_decode == "absorbed",
+        f"Expanded MLA reads every latent at every step, so {method} would save nothing; use --mla-decode absorbed.",
+    )
 
 
 def require_no_window(config: Config, method: str) -> None:

@@ -1,16 +1,17 @@
 """From a name and options, or from a file, to a cache."""
 
 import inspect
-from dataclasses import MISSING, Field, fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from minigpt.cache.cache import Cache
 from minigpt.cache.interface import CachedModel
-from minigpt.cache.lookup import find_policy, import_policy
+from minigpt.cache.lookup import find_policy, import_policy, require_no_arguments
 from minigpt.cache.policies import POLICIES, PREFILLS
 from minigpt.cache.policy import Policy
 from minigpt.cache.saving import read_cache
+from minigpt.cache.scored import Scored
 from minigpt.config import Config
 from minigpt.errors import InputError, require, require_choice
 
@@ -29,6 +30,8 @@ def make_cache(model: CachedModel, policy: str | Policy, **options: Any) -> Cach
         policy = _make_policy(model.config, policy, options)
     else:
         require(isinstance(policy, Policy), f"{policy!r} is not a policy; give a name, or an instance: MyPolicy().")
+        if isinstance(policy, Scored) and "allocation" in options:
+            policy = replace(policy, allocation=options.pop("allocation"))
         for name in options:
             raise InputError(f"{name} can't be given beside a policy object; pass it to {type(policy).__name__}(...).")
     cache = Cache(model.config, policy, prefill=prefill, **of_cache)
@@ -60,12 +63,13 @@ def _make_policy(config: Config, name: str, options: dict[str, Any]) -> Policy:
         has_value = field.name in options or field.default is not MISSING or field.default_factory is not MISSING
         require(has_value, f"{field.name} has no default in cache {name}; give --{field.name.replace('_', '-')}.")
     if not is_dataclass(policy_class):
-        needed = [each for each in inspect.signature(policy_class).parameters.values() if each.default is each.empty]
-        require(not needed, f"{name} needs arguments; make it a dataclass, so that its fields become options.")
+        require_no_arguments(policy_class, name)
 
     if name == "full" and config.landmark_block:  # such a model reads even a full cache through its landmarks
         return find_policy("landmark")()
-    if name in POLICIES and "budget" in known and not options.keys() & {"budget", "top_blocks", "target_tokens"}:
+    inherits_budget = issubclass(policy_class, Scored) and policy_class.budget == DEFAULT_BUDGET
+    has_our_budget = inherits_budget or (name in POLICIES and "budget" in known)
+    if has_our_budget and not options.keys() & {"budget", "top_blocks", "target_tokens"}:
         two_landmark_blocks = 2 * (config.landmark_block + 1)
         options["budget"] = max(min(DEFAULT_BUDGET, config.max_seq_len // 2), two_landmark_blocks)
     return policy_class(**options)

@@ -19,16 +19,19 @@ from minigpt.cache.identity import fingerprint, same_shape
 from minigpt.cache.interface import CachedModel
 from minigpt.cache.lookup import import_policy
 from minigpt.cache.policies import POLICIES, PREFILLS
+from minigpt.cache.policies.radar import Radar, in_range
 from minigpt.cache.policy import Policy
+from minigpt.cache.stores.codec import Codec
 from minigpt.config import Config
 from minigpt.errors import InputError, require
 from minigpt.system.files import require_format
 from minigpt.system.machine import dtype_name
 from minigpt.system.tensor_files import open_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KIND = "minigpt cache"
 BUILT_IN = POLICIES | PREFILLS
+CLASSES: dict[str, type] = {"policy": Policy, "codec": Codec}
 SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -66,7 +69,20 @@ def read_cache(path: Path, model: CachedModel) -> tuple[dict[str, Any], dict[str
     content = json.loads(metadata["content"])
     _check_model(content, model, path)
     tensors = {name: tensor.to(model.device, copy=True) for name, tensor in tensors.items()}
-    return _from_json(content["settings"], tensors), _from_json(content["state"], tensors)
+    state = _from_json(content["state"], tensors)
+    if int(version) == 1:
+        _upgrade_from_format_1(state)
+    return _from_json(content["settings"], tensors), state
+
+
+def _upgrade_from_format_1(state: dict[str, Any]) -> None:
+    """Format 1 held Radar's summaries as logarithms."""
+    for layer in state["layers"]:
+        summaries = layer["policy_state"].get("summaries")
+        if isinstance(getattr(layer["policy"], "inner", layer["policy"]), Radar) and summaries is not None:
+            layer["policy_state"]["summaries"] = in_range(summaries)
+    for row in state["rows"]:
+        _upgrade_from_format_1(row)
 
 
 def _to_json(value: object, tensors: dict[str, Tensor]) -> Any:
@@ -77,8 +93,9 @@ def _to_json(value: object, tensors: dict[str, Tensor]) -> Any:
         name = str(len(tensors))
         tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
         return {"tensor": name}
-    if isinstance(value, Policy):
-        return {"policy": _name_of(type(value)), "fields": _to_json(vars(value), tensors)}
+    for kind, base in CLASSES.items():
+        if isinstance(value, base):
+            return {kind: _name_of(type(value)), "fields": _to_json(vars(value), tensors)}
     if type(value) is dict:
         return {"dict": [[_to_json(key, tensors), _to_json(each, tensors)] for key, each in value.items()]}
     if isinstance(value, list | tuple | set) and type(value) in SEQUENCES.values():
@@ -94,47 +111,47 @@ def _from_json(value: Any, tensors: dict[str, Tensor]) -> Any:
         return value
     if "tensor" in value:
         return tensors[value["tensor"]]
-    if "policy" in value:
-        return _rebuild_policy(_class_named(value["policy"]), _from_json(value["fields"], tensors))
+    for kind in CLASSES.keys() & value.keys():
+        return _rebuild(_class_named(value[kind], kind), _from_json(value["fields"], tensors))
     if "dict" in value:
         return {_from_json(key, tensors): _from_json(each, tensors) for key, each in value["dict"]}
     ((kind, items),) = value.items()
     return SEQUENCES[kind](_from_json(each, tensors) for each in items)
 
 
-def _rebuild_policy(policy_class: type[Policy], saved: dict[str, Any]) -> Policy:
+def _rebuild(saved_class: type, saved: dict[str, Any]) -> object:
     """A class of the same name may be another method by now. Its fields must at least be the same."""
-    declared = getattr(policy_class, "__dataclass_fields__", None)
-    if declared is not None and _name_of(policy_class) not in BUILT_IN:
+    declared = getattr(saved_class, "__dataclass_fields__", None)
+    if declared is not None and _name_of(saved_class) not in BUILT_IN:
         require(
-            all(field.name in saved for field in fields(policy_class) if field.init),  # type: ignore[arg-type]
-            f"This cache was filled under a {policy_class.__name__} with the fields {', '.join(saved)}, and the class "
+            all(field.name in saved for field in fields(saved_class) if field.init),
+            f"This cache was filled under a {saved_class.__name__} with the fields {', '.join(saved)}, and the class "
             f"of that name now has {', '.join(declared)}; restore the old class, or prefill the text again.",
         )
-    policy = object.__new__(policy_class)
-    vars(policy).update(saved)
-    return policy
+    rebuilt: object = object.__new__(saved_class)
+    vars(rebuilt).update(saved)
+    return rebuilt
 
 
-def _name_of(policy_class: type[Policy]) -> str:
+def _name_of(saved_class: type) -> str:
     """Our policies go by their short names, so that their modules may move."""
-    address = f"{policy_class.__module__}:{policy_class.__qualname__}"
+    address = f"{saved_class.__module__}:{saved_class.__qualname__}"
     return next((name for name, known in BUILT_IN.items() if known == address), address)
 
 
-def _class_named(name: str) -> type[Policy]:
+def _class_named(name: str, kind: str) -> type:
     """A user's class must be defined already. A script's may since have moved into a module, or the reverse."""
     if name in BUILT_IN:
         return import_policy(BUILT_IN[name])
     module, _, class_name = name.partition(":")
-    namesakes = [each for each in _subclasses(Policy) if each.__qualname__ == class_name]
+    namesakes = [each for each in _subclasses(CLASSES[kind]) if each.__qualname__ == class_name]
     namesakes = [each for each in namesakes if _name_of(each) not in BUILT_IN]
-    require(namesakes, f"This cache was filled under the policy {class_name}; define or import that class first.")
+    require(namesakes, f"This cache was filled under the {kind} {class_name}; define or import that class first.")
     from_same_module = [each for each in namesakes if each.__module__ == module]
     return (from_same_module or namesakes)[-1]  # the latest definition, as in a notebook
 
 
-def _subclasses(base: type[Policy]) -> Iterator[type[Policy]]:
+def _subclasses(base: type[object]) -> Iterator[type]:
     for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

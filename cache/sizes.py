@@ -68,7 +68,8 @@ def measure(layers: Sequence[LayerCache], sequences: int) -> Sizes:
     for layer in layers:
         nbytes += layer.nbytes
         values += layer.store.values_per_token
-        stored += layer.store.length
+        is_ragged = layer.store.allows_unequal_heads and layer.store.length
+        stored += _mean_count(layer.store.positions >= 0) if is_ragged else layer.store.length
         if isinstance(layer.last_read, int):
             read += layer.last_read
             entries += layer.last_read

@@ -1,16 +1,20 @@
 """What a policy is given: one layer's part of one forward pass."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from minigpt.cache.interface import Expand, Rope
+from minigpt.cache.interface import CachedModel, Expand, Rope
+from minigpt.cache.slot_state import SLOT_STATE, fitted
 from minigpt.cache.stores.store import Store
 from minigpt.config import Config
 from minigpt.kernels import reference
 from minigpt.kernels.inputs import CAUSAL, KV, Ranges, Visible
+
+NO_IDS = torch.empty(0, 0, dtype=torch.long)
 
 
 @dataclass
@@ -20,7 +24,10 @@ class Call:
     start: int = 0  # the number of tokens before this call
     stop: int = 0  # and after it
     prompt_length: int = 0
+    ids: Tensor = NO_IDS  # (B, T): the call's tokens
     shared: dict[Any, Any] = field(default_factory=dict)  # passed from layer to layer, for this call only
+    # What policies want done once every layer has run. Each function gets the model and the layers' caches.
+    afterwards: list[Callable[[CachedModel, Sequence["StepSource"]], None]] = field(default_factory=list)
 
     @property
     def decoding(self) -> bool:
@@ -40,7 +47,10 @@ class StepSource(Protocol):
     window: int | None
     call: Call
     store: Store
+    kv_heads: int
     policy_state: dict[Any, Any]
+
+    def evict(self, step: "Step") -> None: ...
 
 
 class Step:
@@ -54,6 +64,7 @@ class Step:
         self.layer = cache.index
         self.window = cache.window  # the layer's own sliding window, if the model has one
         self.store = cache.store
+        self.kv_heads = cache.kv_heads  # G; under MLA it is 1, since all query heads read the one latent
         self.state = cache.policy_state  # what the policy remembers for this layer; it counts in the cache's bytes
         self.query = rope.queries(query)  # (B, H, T, D), rotated
         self.unrotated_query = query
@@ -103,6 +114,26 @@ class Step:
         positions = self.rope.positions[:, -1:] + torch.arange(1 - query.size(2), 1, device=query.device)
         visible = Visible(positions, self.positions, self.window)
         return reference.masked_logits(query, self.read(), self.scale, visible).softmax(dim=-1)
+
+    def attention_received(self) -> Tensor:
+        """The weight that each slot got from this call's queries, as a mean over a KV head's query heads: (B, G, S)."""
+        kv = self.read()
+        chunks = self.query.split(reference.QUERIES_AT_ONCE, dim=2)  # all the weights at once would take T × S
+        chunk_positions = self.rope.positions.split(reference.QUERIES_AT_ONCE, dim=1)
+        received = []
+        for query, positions in zip(chunks, chunk_positions, strict=True):
+            visible = Visible(positions, self.positions, self.window)
+            received.append(reference.masked_logits(query, kv, self.scale, visible).softmax(dim=3).sum(dim=2))
+        return torch.stack(received).sum(dim=0).unflatten(1, (self.kv_heads, -1)).mean(dim=2)
+
+    def slot_state(self, name: str) -> Tensor:
+        """A number for each slot, (B, G, S), which starts at 0 and moves with its token. Change it in place."""
+        batch, _, slots = self.positions.shape
+        named = self.state.setdefault(SLOT_STATE, {})
+        if name not in named:
+            named[name] = reference.upcast(self.query.new_zeros(batch, self.kv_heads, slots))
+        named[name] = fitted(named[name], slots)
+        return named[name]
 
     def last_weights(self, logits: Tensor) -> Tensor:
         """The softmax of the last query's (B, H, 1, S) logits over the slots that it read: (B, H, S)."""

@@ -16,9 +16,11 @@ sys.meta_path.append(MovedModules())
 # Public names load on first use, so that configs and `--help` never wait for torch.
 _HOMES = {
     "Cache": "cache.cache",
+    "Codec": "cache.stores.codec",
     "Config": "config",
     "Model": "model",
     "Policy": "cache.policy",
+    "Scored": "cache.scored",
     "Tokenizer": "data.tokenizer",
     "check_cache": "checking.conformance",
     "export_hf": "checkpoint.hf_export",
@@ -30,12 +32,15 @@ _HOMES = {
     "perplexity": "evaluation.perplexity",
     "prefill": "generation",
     "save": "checkpoint.native",
+    "sweep": "evaluation.sweep",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from minigpt.cache.cache import Cache as Cache
     from minigpt.cache.policy import Policy as Policy
+    from minigpt.cache.scored import Scored as Scored
+    from minigpt.cache.stores.codec import Codec as Codec
     from minigpt.checking.conformance import check_cache as check_cache
     from minigpt.checkpoint.hf_export import export_hf as export_hf
     from minigpt.checkpoint.load import load as load
@@ -44,6 +49,7 @@ if TYPE_CHECKING:
     from minigpt.data.tokenizer import Tokenizer as Tokenizer
     from minigpt.evaluation.passkey import passkey as passkey
     from minigpt.evaluation.perplexity import perplexity as perplexity
+    from minigpt.evaluation.sweep import sweep as sweep
     from minigpt.generation import generate as generate
     from minigpt.generation import generate_batch as generate_batch
     from minigpt.generation.loop import prefill as prefill

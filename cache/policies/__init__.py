@@ -1,14 +1,29 @@
 """The cache methods, one in each file. This file imports no torch, so that `--help` can read it at once."""
 
+from typing import Literal
+
+Allocation = Literal["uniform", "pyramid", "adaptive", "global"]
+Evict = Literal["once", "turns", "always"]
+
 # What `--cache` and `model.new_cache` call each method, and where its class is.
 POLICIES = {
     "full": "minigpt.cache.policy:Full",
     "window": "minigpt.cache.policies.streaming:Window",
     "streaming": "minigpt.cache.policies.streaming:Streaming",
     "snapkv": "minigpt.cache.policies.snapkv:SnapKV",
+    "h2o": "minigpt.cache.policies.h2o:H2O",
+    "tova": "minigpt.cache.policies.tova:TOVA",
+    "keynorm": "minigpt.cache.policies.keynorm:KeyNorm",
+    "expected": "minigpt.cache.policies.expected:ExpectedAttention",
+    "kvzip": "minigpt.cache.policies.kvzip:KVzip",
+    "random": "minigpt.cache.policies.chance:Random",
+    "quest": "minigpt.cache.policies.quest:Quest",
     "radar": "minigpt.cache.policies.radar:Radar",
     "landmark": "minigpt.cache.policies.landmark:Landmark",
 }
 
-# The same for `--prefill`. Each of these wraps the cache's policy, and its options begin with prefill_.
+# The class whose options the methods from snapkv to random share.
+BASES = {"the scored methods": "minigpt.cache.scored:Scored"}
+
+# The methods of `--prefill`. Each of these wraps the cache's policy, and its options begin with prefill_.
 PREFILLS = {"criti": "minigpt.cache.policies.criti:CritiPrefill"}

@@ -5,7 +5,7 @@ segments of equal size, and each query head reads only its best segments, and th
 
 Random features φ give φ(q)·φ(k) ≈ exp(q·k × scale). So the sum of φ(k) over a segment is a summary of it: one
 product with φ(q) estimates the segment's whole share of the softmax. Radar saves reads, and its summaries cost
-memory. We follow the authors' code, but sum in log space, so that small shares don't round to zero.
+memory. We follow the authors' code, but scale each summary, so that small shares don't round to zero.
 """
 
 import math
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from minigpt.cache.history import History
-from minigpt.cache.policy import Policy, best, random_scores, require_no_window
+from minigpt.cache.policy import Policy, best, random_scores, require_no_window, require_unexpanded
 from minigpt.cache.step import Call, Step
 from minigpt.config import AUTO, Config
 from minigpt.errors import require, require_choice, require_integer, require_number, require_seed
@@ -25,6 +25,7 @@ from minigpt.kernels import reference
 from minigpt.kernels.inputs import KV, Ranges
 
 SEGMENTS_AT_ONCE = 8  # a key has thousands of features, so summaries are made a few at a time
+HEADROOM = 35  # e to twice this, times the number of features, still fits in float32
 
 
 @dataclass(frozen=True)
@@ -73,22 +74,22 @@ class Radar(Policy):
         """The log of each segment's estimated share of the softmax: (B, H, segments)."""
         if self.ablation in ("exact", "last", "random"):
             return self._ablation_scores(step, segments, size)
-        summaries = self._summaries(step, segments, size)  # (B, G, segments, features)
-        features = self._log_features(step.query[:, :, 0], step.scale)  # (B, H, features)
-        features = features.unflatten(1, (summaries.size(1), -1))  # (B, G, H/G, features)
-        scores = (features[:, :, :, None] + summaries[:, :, None]).logsumexp(dim=4).flatten(1, 2)  # log φ(q)·Σφ(k)
+        sums, sums_offset = self._summaries(step, segments, size)  # (B, G, segments, features) and (B, G, segments, 1)
+        features, _ = in_range(self._log_features(step.query, step.scale))  # (B, H, 1, features)
+        estimates = sums @ reference.fold_heads(features, sums.size(1)).mT  # φ(q)·Σφ(k): (B, G, segments, H/G)
+        scores = (estimates.log() + sums_offset).mT.flatten(1, 2)
         return -scores if self.ablation == "bottom" else scores
 
-    def _summaries(self, step: Step, segments: int, size: int) -> Tensor:
-        """log Σ φ(k) for each segment. A segment is summarised once, when it is complete."""
+    def _summaries(self, step: Step, segments: int, size: int) -> tuple[Tensor, Tensor]:
+        """Σ φ(k) for each segment, as `in_range` gives it. A segment is summarised once, when it is complete."""
         parts = [step.state["summaries"]] if "summaries" in step.state else []
-        done = parts[0].size(2) if parts else 0
+        done = parts[0][0].size(2) if parts else 0
         if done < segments:
             keys = self._read_segments(step, done, segments, size).whole_keys()
             keys = keys.unflatten(2, (-1, size))  # (B, G, new segments, size, D)
             for some_keys in keys.split(SEGMENTS_AT_ONCE, dim=2):
-                parts.append(self._log_features(some_keys, step.scale).logsumexp(dim=3))
-            step.state["summaries"] = torch.cat(parts, dim=2)
+                parts.append(in_range(self._log_features(some_keys, step.scale).logsumexp(dim=3)))
+            step.state["summaries"] = tuple(torch.cat(each, dim=2) for each in zip(*parts, strict=True))
         return step.state["summaries"]
 
     def _log_features(self, x: Tensor, scale: float) -> Tensor:
@@ -167,7 +168,7 @@ class Radar(Policy):
         summaries = state.pop("summaries", None)
         if summaries is not None and state["cuts"] == cuts:  # otherwise the next step summarises anew
             segments = self._archived(undone.start) // cuts[-1][1]
-            state["summaries"] = summaries[:, :, :segments].clone()
+            state["summaries"] = tuple(each[:, :, :segments].clone() for each in summaries)
 
     def __post_init__(self) -> None:
         amounts = {"budget": self.budget, "target_tokens": self.target_tokens, "top_blocks": self.top_blocks}
@@ -190,10 +191,13 @@ class Radar(Policy):
     def check(self, config: Config) -> None:
         super().check(config)
         require_no_window(config, "Radar")
-        require(
-            config.mla_decode == "absorbed",
-            "Expanded MLA reads every latent at every step, so Radar would save nothing; use --mla-decode absorbed.",
-        )
+        require_unexpanded(config, "Radar")
+
+
+def in_range(log_features: Tensor) -> tuple[Tensor, Tensor]:
+    """Features as a product can take them: each row divided by e to an offset that suits it, and that offset."""
+    offset = log_features.amax(dim=-1, keepdim=True) - HEADROOM
+    return (log_features - offset).exp(), offset
 
 
 @lru_cache(maxsize=8)

@@ -5,91 +5,73 @@ and so copies the keys and values for each. We average the votes of a KV head's 
 that GQA keeps its saving. Where all heads share a field, as in MLA, they share one choice.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from einops import reduce
 from torch import Tensor
 
 from minigpt.cache.history import History
-from minigpt.cache.policy import Policy, StaticRule, best
+from minigpt.cache.policies import Evict
+from minigpt.cache.scored import Scored
 from minigpt.cache.step import Step
 from minigpt.config import AUTO
 from minigpt.errors import require, require_choice, require_integer
 
 
 @dataclass(frozen=True)
-class SnapKV(Policy):
-    budget: int = 256  # tokens kept from the prompt, the voters included; generated tokens come on top
+class SnapKV(Scored):
     observation_window: int = AUTO
     """How many of the prompt's last queries vote. Default: 32, or half the budget if that is less."""
     kernel_size: int = 7
     """How many neighbouring tokens share their votes. Default: 7."""
     pooling: Literal["max", "average"] = "max"
     """How neighbours share their votes. Default: max."""
+    evict: Evict = field(default="once", kw_only=True)
 
-    chunk_invariant = True
-    needs_prompt = True
-    prefills_densely = True
-
-    def keep(self, step: Step) -> Tensor | None:
-        if step.call.decoding or step.call.prompt_length <= self.budget:
-            return None
-
+    def score(self, step: Step) -> Tensor:
         # The voters may be spread over several chunks, so each chunk hands its last queries on to the next.
         earlier_voters = step.state.pop("voters", [])
         voters = torch.cat([*earlier_voters, step.query], dim=2)[:, :, -self.observation_window :]
-        if not step.call.ends_prompt:
+        if self.budget < step.call.prompt_length and step.call.stop < step.call.prompt_length:
             step.state["voters"] = [voters.clone()]
-            return None
+        if not self.is_due(step.call):
+            return torch.zeros_like(step.positions)
+        votes = step.weights(voters).sum(dim=2)  # (B, H, S)
+        return self._pooled(votes, step)
 
-        candidates = step.store.length - self.observation_window  # the voters' own tokens are always kept
-        votes = step.weights(voters).sum(dim=2)[:, :, :candidates]  # (B, H, candidates)
-        # Pooling lets a token's neighbours share its votes, so that whole phrases survive.
+    def _pooled(self, votes: Tensor, step: Step) -> Tensor:
+        """Pooling lets a token's neighbours share its votes, so that whole phrases survive."""
+        positions = step.positions.repeat_interleave(votes.size(1) // step.positions.size(1), dim=1).clamp(min=0)
+        in_order = votes.new_zeros(*votes.shape[:2], step.call.stop).scatter_add_(2, positions, votes)
+        in_order[:, :, -self.observation_window :] = 0  # the voters' own tokens are always kept, and share nothing
         pool = F.max_pool1d if self.pooling == "max" else F.avg_pool1d
-        votes = pool(votes, self.kernel_size, stride=1, padding=self.kernel_size // 2)
-        votes = reduce(votes, "b (set head) s -> b set s", "mean", set=step.positions.size(1))
+        return pool(in_order, self.kernel_size, stride=1, padding=self.kernel_size // 2).gather(2, positions)
 
-        chosen = best(votes, self.budget - self.observation_window)  # (B, sets, kept)
-        step.notes["snapkv"] = chosen[0]
-        voters_slots = torch.arange(candidates, step.store.length, device=chosen.device)
-        return torch.cat([chosen, voters_slots.expand(*chosen.shape[:2], -1)], dim=2)
+    @property
+    def recent_tokens(self) -> int:
+        return max(self.observation_window, self.recent or 0)
 
-    def slow_mask(self, history: History) -> Tensor:
-        sees = history.causal_mask()
-        if history.decoding:
-            for head, dropped in history.state.get("dropped", {}).items():
-                sees[head, :, dropped] = False
-            return sees
+    def slow_score(self, history: History, sees: Tensor) -> Tensor:
+        weights = list(history.softmax(history.queries, sees).unbind(dim=1))  # each query's, (H, S)
+        if not history.decoding:
+            earlier = history.state.get("weights", [])
+            weights = [F.pad(each, (0, len(weights))) for each in earlier] + weights
+        history.state["weights"] = weights[-self.observation_window :]
+        votes = torch.stack(history.state["weights"]).sum(dim=0)
 
-        queries = torch.cat([history.state.get("voters", history.queries[:, :0]), history.queries], dim=1)
-        history.state["voters"] = queries[:, -self.observation_window :]
-        if history.length == history.prompt_length > self.budget:
-            history.state["dropped"] = self._slow_vote(history)
-        return sees
-
-    def _slow_vote(self, history: History) -> dict[int, list[int]]:
-        """The positions that each query head loses."""
         candidates = history.length - self.observation_window
-        votes = history.softmax(history.state["voters"], history.causal_mask(first=candidates)).sum(dim=1)
         reach = self.kernel_size // 2
-        pooled = torch.empty(history.heads, candidates, dtype=votes.dtype)
+        pooled = torch.zeros_like(votes)
         for token in range(candidates):
             near = votes[:, max(0, token - reach) : min(candidates, token + reach + 1)]
             pooled[:, token] = near.amax(dim=1) if self.pooling == "max" else near.sum(dim=1) / self.kernel_size
+        return pooled
 
-        dropped = {}
-        for group, heads in enumerate(torch.arange(history.heads).chunk(history.sets)):
-            scores = pooled[heads].mean(dim=0).log()
-            kept = history.top(scores, self.budget - self.observation_window, "snapkv", group)
-            for head in heads.tolist():
-                dropped[head] = sorted(set(range(candidates)) - set(kept))
-        return dropped
-
-    def static_rule(self) -> StaticRule:
-        return StaticRule()  # after the prompt it reads and keeps everything
+    @property
+    def chunk_invariant(self) -> bool:  # type: ignore[override]
+        return self.evict == "once"
 
     def __post_init__(self) -> None:
         require_integer("budget", self.budget)
@@ -103,3 +85,4 @@ class SnapKV(Policy):
             self.budget > self.observation_window,
             f"budget {self.budget} must be above the observation window of {self.observation_window}; raise it.",
         )
+        super().__post_init__()

@@ -1,39 +1,76 @@
 """From a cache's options to its stores."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from minigpt.cache.lookup import import_class, require_no_arguments
+from minigpt.cache.policy import Policy
+from minigpt.cache.stores.codec import Codec
 from minigpt.cache.stores.contiguous import FixedStore, GrowingStore
+from minigpt.cache.stores.grid import TokenCodec
+from minigpt.cache.stores.kivi import KiviCodec, KiviStore
 from minigpt.cache.stores.quantised import QuantisedStore
+from minigpt.cache.stores.ragged import RaggedStore
 from minigpt.cache.stores.store import Store
+from minigpt.cache.stores.turbo import TurboCodec
 from minigpt.config import Config
 from minigpt.errors import require, require_choice, require_integer
 from minigpt.system.machine import require_memory
 
+log = logging.getLogger(__name__)
+
+CODECS = {"token": TokenCodec, "kivi": KiviCodec, "turbo": TurboCodec}
+DEFAULT_BITS = 4
 EXACT_TAIL = 32
 
 
-@dataclass(frozen=True)
+@dataclass
 class StoreChoice:
     capacity: int | None  # of a fixed store; None for one that grows
-    kv_bits: int | None
+    codec: Codec | None
     kv_tail: int
+    has_warned: bool = False
 
-    def new_store(self) -> Store:
+    def new_store(self, policy: Policy) -> Store:
+        return RaggedStore(self._new_even_store) if policy.has_unequal_heads else self._new_even_store()
+
+    def _new_even_store(self) -> Store:
         store = GrowingStore() if self.capacity is None else FixedStore(self.capacity)
-        return QuantisedStore(store, self.kv_bits, self.kv_tail) if self.kv_bits else store
+        if isinstance(self.codec, KiviCodec):
+            return KiviStore(store, self.codec, self.kv_tail)
+        if self.codec:
+            return QuantisedStore(store, self.codec, self.kv_tail, self._warn_if_keys_are_lost)
+        return store
+
+    def _warn_if_keys_are_lost(self, keys: Tensor) -> None:
+        """A few very large channels can make the rounding error larger than an ordinary channel."""
+        if self.has_warned or self.codec is None:
+            return
+        rounded = self.codec.decode(self.codec.encode(keys), keys.size(3))
+        error = (rounded.float() - keys.float()).square().mean().sqrt()
+        typical = keys.abs().median()
+        if error > typical > 0:
+            self.has_warned = True
+            log.warning(
+                "Rounding this model's keys (%s) errs by more than the size of a typical channel. Use --kv-codec kivi, "
+                "which copes with a few very large channels, or more bits.",
+                self.codec.label(),
+            )
 
     @classmethod
     def of(
-        cls, config: Config, policy: object, store: str, capacity: int | None, kv_bits: int | None, kv_tail: int | None
+        cls, config: Config, policy: Policy, store: str, capacity: int | None, codec: Codec | None, kv_tail: int | None
     ) -> "StoreChoice":
         """Check the options, and fill in their defaults."""
         require_choice("store", store, ("growing", "fixed"))
         require_integer("capacity", capacity)
         require(store == "fixed" or capacity is None, "capacity is an option of store='fixed'; leave it out.")
-        require(kv_bits in (None, 4, 8), f"kv_bits is {kv_bits}; choose 8 or 4.")
         require_integer("kv_tail", kv_tail, low=0)
-        require(kv_bits or kv_tail is None, "kv_tail is an option of kv_bits; leave it out.")
+        require(codec or kv_tail is None, "kv_tail is an option of kv_bits; leave it out.")
 
         if kv_tail is None:  # the tail is stored twice, so it must be small beside the budget
             budget = getattr(policy, "budget", None)
@@ -41,13 +78,57 @@ class StoreChoice:
         if store == "fixed":
             capacity = capacity or config.slots_between(0, config.max_seq_len)
             require_memory(2 * capacity * config.values_per_token, "The fixed store", "Lower its capacity.")
-        return cls(capacity, kv_bits, kv_tail)
+        return cls(capacity, codec, kv_tail)
 
     def as_options(self) -> dict[str, Any]:
         """The keywords of `Cache` that make the same choice."""
+        name = next((name for name, each in CODECS.items() if type(self.codec) is each), None)
         return {
             "store": "growing" if self.capacity is None else "fixed",
             "capacity": self.capacity,
-            "kv_bits": self.kv_bits,
-            "kv_tail": self.kv_tail if self.kv_bits else None,
+            "kv_bits": vars(self.codec)["bits"] if name else None,
+            "kv_codec": name or self.codec,
+            "kv_tail": self.kv_tail if self.codec else None,
         }
+
+
+def make_codec(kv_codec: str | Codec | None, kv_bits: int | None) -> Codec | None:
+    """One of ours by its name, or the user's own: an instance, file.py:Class or module:Class."""
+    require(kv_bits in (None, 2, 4, 8), f"kv_bits is {kv_bits}; choose 8, 4 or 2.")
+    if kv_codec is None:
+        return TokenCodec(kv_bits) if kv_bits else None
+    if isinstance(kv_codec, str) and kv_codec in CODECS:
+        return CODECS[kv_codec](kv_bits or DEFAULT_BITS)
+    if isinstance(kv_codec, str) and ":" in kv_codec:
+        codec_class: Any = import_class(kv_codec, Codec)
+        takes_bits = is_dataclass(codec_class) and "bits" in codec_class.__dataclass_fields__
+        options = {"bits": kv_bits} if kv_bits and takes_bits else {}
+        require(options or not kv_bits, f"{kv_codec} has no field named bits; leave out kv_bits.")
+        require_no_arguments(codec_class, kv_codec, but=options)
+        return _checked(codec_class(**options))
+    require(
+        isinstance(kv_codec, Codec),
+        f"kv_codec is {kv_codec!r}; choose one of {', '.join(CODECS)}, or give your own as file.py:Class, or in "
+        "Python as an instance of a minigpt.Codec.",
+    )
+    require(not kv_bits, f"kv_bits can't be given beside a codec object; pass it to {type(kv_codec).__name__}(...).")
+    return _checked(kv_codec)
+
+
+def _checked(codec: Any) -> Codec:
+    """Try a user's codec on two tokens, so that a mistake shows here and not inside the store."""
+    name = type(codec).__name__
+    for method in ("encode", "decode"):
+        require(getattr(type(codec), method) is not getattr(Codec, method), f"{name} has no {method}; write one.")
+    x = torch.linspace(-1, 1, 128).view(1, 1, 2, 64)
+    parts = codec.encode(x)
+    is_tuple = isinstance(parts, tuple | list) and parts and all(isinstance(part, Tensor) for part in parts)
+    require(
+        is_tuple and all(part.shape[:-1] == x.shape[:-1] for part in parts),
+        f"{name}.encode must give a tuple of tensors, each shaped like its input except in the last dimension; try "
+        "keepdim=True, or `return (codes,)`.",
+    )
+    rounded = codec.decode(parts, 64)
+    is_shaped = isinstance(rounded, Tensor) and rounded.shape == x.shape
+    require(is_shaped, f"{name}.decode must give a tensor with the shape that encode was given.")
+    return codec

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from minigpt.cache.stores.store import values_per_token
+from minigpt.cache.stores.store import mask_of_slots, values_per_token
 from minigpt.kernels.inputs import KV, Ranges
 
 
@@ -15,6 +15,7 @@ class GrowingStore:
 
     has_empty_slots = False
     shrinks_after_call = False
+    allows_unequal_heads = False
 
     def __init__(self) -> None:
         self.buffers = KV(torch.empty(0, 0, 0, 0))  # (B, G, capacity, D) each
@@ -43,12 +44,12 @@ class GrowingStore:
             start, stop, _ = slots.indices(self.length)
             self.last_read = stop - start
             return self.buffers.slots(start, stop)
-        self.last_read = self._as_mask(slots)
+        self.last_read = mask_of_slots(slots, self.positions.size(2))
         return self.buffers.gather(slots)
 
     def read_ranges(self, ranges: Ranges) -> tuple[KV, Ranges]:
         """Nothing is copied: the kernel reads the runs where they lie."""
-        self.last_read = self._as_mask(ranges.slots())
+        self.last_read = mask_of_slots(ranges.slots(), self.positions.size(2))
         return self.buffers.slots(0, self.length), ranges
 
     def keep(self, slots: Tensor | None) -> None:
@@ -116,10 +117,9 @@ class GrowingStore:
         self.buffers.map(lambda buffer, new: buffer.index_copy_(2, slots, new), kv)
         self.slot_positions.index_copy_(2, slots, positions[:, None].expand(*self.slot_positions.shape[:2], -1))
 
-    def _as_mask(self, slots: Tensor) -> Tensor:
-        """(B, heads, n) slots -> a (B, heads, S) mask."""
-        mask = slots.new_zeros(*slots.shape[:2], self.positions.size(2), dtype=torch.bool)
-        return mask.scatter_(2, slots, True)
+    def rewrite(self, kv: KV) -> None:
+        """Replace the keys and values of the slots in use. The tokens stay where they are."""
+        self.buffers.slots(0, self.length).map(Tensor.copy_, kv.slots(0, self.length))
 
     def _drop_one(self, kept: Tensor) -> None:
         """A window drops one token per step. Moving the last slot into the gap avoids copying all the others."""

@@ -1,75 +1,40 @@
-"""Keys and values in 8 or 4 bits. This wraps any store, and works under any policy.
-
-As in KIVI (Liu et al., 2024), each number is rounded to an evenly spaced grid between the extremes of its group,
-and the latest tokens stay exact. KIVI groups a key's channel over many tokens. We group the channels of one token,
-so that a policy can still evict or read any single token, and MLA's latent needs no choice of axis.
-"""
+"""Keys and values in fewer bits. This wraps any store, takes any codec, and works under any policy."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from minigpt.cache.stores.store import Store, values_per_token
+from minigpt.cache.stores.codec import Codec, as_bytes, from_bytes
+from minigpt.cache.stores.grid import pack as pack  # copies of the first release's lessons import it from here
+from minigpt.cache.stores.store import Store, read_as_one_run, values_per_token
 from minigpt.kernels.inputs import KV, Ranges, gather_slots
-from minigpt.kernels.reference import upcast
 
-GROUP = 32  # about this many channels share a grid
-GRID_BYTES = 4  # a float16 minimum and a float16 step
-
-
-def groups_in(width: int) -> int:
-    """The most groups, of at least GROUP channels each, that divide `width` evenly."""
-    return next(count for count in range(max(1, width // GROUP), 0, -1) if width % count == 0)
-
-
-def pack(x: Tensor, bits: int) -> Tensor:
-    """(..., D) numbers -> (..., bytes) of uint8: each group's grid, and then a code for each number."""
-    groups = upcast(x).unflatten(-1, (groups_in(x.size(-1)), -1))
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    largest_code = 2**bits - 1
-    grid = torch.cat([low, (high - low) / largest_code], dim=-1).half()
-
-    low, step = grid.to(groups.dtype).split(1, dim=-1)  # round to the grid as it is stored, in float16
-    codes = ((groups - low) / step.clamp(min=1e-12)).round().clamp(0, largest_code)
-    codes = codes.flatten(-2).to(torch.uint8)
-    if bits == 4:  # two codes share a byte
-        codes = F.pad(codes, (0, x.size(-1) % 2))
-        codes = codes[..., 0::2] | (codes[..., 1::2] << 4)
-    return torch.cat([grid.flatten(-2).view(torch.uint8), codes], dim=-1)
-
-
-def unpack(packed: Tensor, like: Tensor, bits: int) -> Tensor:
-    """The inverse of `pack`, to the width and dtype of `like`."""
-    width = like.size(-1)
-    groups = groups_in(width)
-    grid_bytes, codes = packed.tensor_split([GRID_BYTES * groups], dim=-1)
-    if bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)[..., :width]
-
-    grid = grid_bytes.flatten().clone().view(torch.float16).view(*grid_bytes.shape[:-1], groups, 2)
-    low, step = grid.to(torch.promote_types(like.dtype, torch.float32)).split(1, dim=-1)
-    codes = codes.unflatten(-1, (groups, -1)).to(low.dtype)
-    return torch.addcmul(low, codes, step).flatten(-2).to(like.dtype)  # low + code × step
+TOKENS_WATCHED = 8
 
 
 class QuantisedStore:
     """Every token is packed. The latest `tail` tokens, and those of the call in progress, also have an exact copy."""
 
     shrinks_after_call = True
+    allows_unequal_heads = False
 
-    def __init__(self, packed: Store, bits: int, tail: int) -> None:
+    def __init__(self, packed: Store, codec: Codec, tail: int, watch: Callable[[Tensor], None] | None = None) -> None:
         self.packed = packed
-        self.bits = bits
+        self.codec = codec
         self.tail = tail
+        self.watch = watch  # is shown the first keys, and warns if the codec does not suit them
         self.has_empty_slots = packed.has_empty_slots
         self.exact = KV(torch.empty(0, 0, 0, 0))
         self.appended = 0  # tokens so far, evicted or not; the exact copies are those of the last positions
+        self.examples: dict[int, list[Tensor]] = {}  # what the codec gives for no tokens of each width
 
     def append(self, kv: KV, positions: Tensor) -> None:
-        self.packed.append(kv.map(lambda field: pack(field, self.bits)), positions)
+        self.packed.append(self._encode(kv), positions)
+        if self.watch and self.appended < TOKENS_WATCHED:
+            self.watch(kv.key)
         if self.appended:
             kv = self.exact.map(lambda old, new: torch.cat([old, new], dim=2), kv)
         self.exact = kv
@@ -77,29 +42,26 @@ class QuantisedStore:
 
     def read(self, slots: Tensor | slice | None = None) -> KV:
         """Only the slots that are asked for are unpacked."""
-        packed = self.packed.read(slots)
-        unpacked = packed.map(lambda field, exact: unpack(field, exact, self.bits), self.exact)
-        if self._exact_count == 0:
-            return unpacked
-
         positions = self.positions
         if isinstance(slots, slice):
             positions = positions[:, :, : self.length][:, :, slots]
         elif slots is not None:
             positions = gather_slots(positions.unsqueeze(3), slots).squeeze(3)
+        rounded = self._decode(self.packed.read(slots), positions)
+        if self._exact_count == 0:
+            return rounded
+
         index_of_copy = positions - (self.appended - self._exact_count)  # negative if the token has no exact copy
         has_copy = (index_of_copy >= 0).unsqueeze(3)
         copies = self.exact.gather(index_of_copy.clamp(min=0))
-        return copies.map(lambda exact, rounded: exact.where(has_copy, rounded), unpacked)
+        return copies.map(lambda exact, other: exact.where(has_copy, other), rounded)
 
     def read_ranges(self, ranges: Ranges) -> tuple[KV, Ranges]:
-        start = torch.zeros_like(ranges.starts[:, :, :1])
-        one_run = Ranges(start, start + ranges.total, ranges.total)
-        return self.read(ranges.slots()), one_run
+        return read_as_one_run(self, ranges)
 
     def keep(self, slots: Tensor | None) -> None:
         self.packed.keep(slots)
-        too_old = max(0, self._exact_count - self.tail)
+        too_old = max(0, self._exact_count - self._must_stay_exact())
         self.exact = self.exact.slots(too_old, None).map(Tensor.clone)
 
     def can_drop_last(self, count: int) -> bool:
@@ -148,3 +110,27 @@ class QuantisedStore:
     @property
     def _exact_count(self) -> int:
         return self.exact.key.size(2)
+
+    # KIVI's store overrides these three.
+
+    def _encode(self, kv: KV) -> KV:
+        return kv.map(self._encode_field)
+
+    def _decode(self, packed: KV, positions: Tensor) -> KV:
+        return packed.map(self._decode_field, self.exact)
+
+    def _must_stay_exact(self) -> int:
+        return self.tail
+
+    def _encode_field(self, x: Tensor) -> Tensor:
+        """A slot holds the bytes of everything that the codec gives for its token."""
+        return torch.cat([as_bytes(part) for part in self.codec.encode(x)], dim=-1)
+
+    def _decode_field(self, packed: Tensor, like: Tensor) -> Tensor:
+        width = like.size(3)
+        if width not in self.examples:
+            self.examples[width] = [part[:0].clone() for part in self.codec.encode(like.new_ones(1, 1, 1, width))]
+        examples = self.examples[width]
+        pieces = packed.split([part.size(-1) * part.itemsize for part in examples], dim=-1)
+        parts = [from_bytes(piece, part.dtype) for piece, part in zip(pieces, examples, strict=True)]
+        return self.codec.decode(parts, width).to(like.dtype)

@@ -6,14 +6,19 @@ slots need not be in order: a query sees a key if 0 <= key position <= query pos
 
 from typing import Any, Protocol, Self
 
+import torch
 from torch import Tensor
 
 from minigpt.kernels.inputs import KV, Ranges
 
 
 class Store(Protocol):
-    has_empty_slots: bool  # True if `read()` gives more slots than are in use
+    allows_unequal_heads: bool  # True if `keep` takes -1 for "no slot"
     shrinks_after_call: bool  # True if it frees memory at the end of a call even when every token is kept
+
+    @property
+    def has_empty_slots(self) -> bool:
+        """True if `read()` gives more slots than are in use."""
 
     @property
     def length(self) -> int:
@@ -57,6 +62,17 @@ class Store(Protocol):
         """The contents, for saving. `load` takes the same."""
 
     def load(self, state: dict[str, Any]) -> None: ...
+
+
+def read_as_one_run(store: Store, ranges: Ranges) -> tuple[KV, Ranges]:
+    """`read_ranges` for a store whose slots a kernel can't read where they lie."""
+    start = torch.zeros_like(ranges.starts[:, :, :1])
+    return store.read(ranges.slots()), Ranges(start, start + ranges.total, ranges.total)
+
+
+def mask_of_slots(slots: Tensor, length: int) -> Tensor:
+    """(B, heads, n) slots -> a (B, heads, length) mask."""
+    return slots.new_zeros(*slots.shape[:2], length, dtype=torch.bool).scatter_(2, slots, True)
 
 
 def values_per_token(kv: KV) -> int:

@@ -60,7 +60,7 @@ class Checker:
 
         self.slow: SlowCache | None = None
         self.reference = "an uncached pass in plain PyTorch"
-        if cache.store_choice.kv_bits or not all(policy.is_exact for policy in self.policies):
+        if cache.store_choice.codec or not all(policy.is_exact for policy in self.policies):
             self.slow = SlowCache(cache)
             self.slow.prompt_length = len(prompt)
             self.reference = "the method's slow reference" if self.checks_the_choice else "a replay of its choices"
@@ -94,7 +94,7 @@ class Checker:
         output = step.notes.get("output")
         picks = {name: note for name, note in step.notes.items() if note is not output}
         recording = Recording(picks, slack=self.tolerance)
-        if self.slow.like.store_choice.kv_bits:
+        if self.slow.like.store_choice.codec:
             recording.stored = step.new.map(Tensor.clone)
         if not self.policies[step.layer].has_slow_form:
             self.has_chosen |= survivors is not None or step.read_mask is not None

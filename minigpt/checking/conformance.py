@@ -124,7 +124,7 @@ class _Trial:
     ) -> Cache:
         policy, options = self.policy, dict(self.options)
         if endless:
-            options |= {"kv_tail": EVERYTHING} if options.get("kv_bits") else {}
+            options |= {"kv_tail": EVERYTHING} if options.get("kv_bits") or options.get("kv_codec") else {}
             options |= {"prefill_threshold": EVERYTHING} if options.get("prefill") == "criti" else {}
         if endless and not same_policy:
             without_prefill = {name: value for name, value in options.items() if not name.startswith("prefill")}
@@ -161,10 +161,7 @@ class _Trial:
             self.fail("bytes", cache.seen - 1, "the policy object holds tensors uncounted; keep them in step.state")
         held = 0
         for layer in (layer for each in (cache.rows.caches if cache.rows else [cache]) for layer in each.layers):
-            held += _held_bytes(layer.policy_state)
-            buffers = getattr(layer.store, "packed", layer.store).buffers  # type: ignore[union-attr]
-            held += sum(field[:, :, : layer.store.length].nbytes for field in buffers.fields)
-            held += _held_bytes(getattr(layer.store, "exact", None))
+            held += _held_bytes(layer.policy_state) + _bytes_in_use(layer.store)
         if held != cache.nbytes:
             self.fail("bytes", cache.seen - 1, f"it reports {cache.nbytes:,} bytes and holds {held:,}; clone any view")
 
@@ -178,6 +175,14 @@ class _Trial:
     def fail(self, name: str, step: int, what: str) -> None:
         config = self.model.config
         raise CacheCheckError(f"{name} failed at step {step} with {config.attention}, {config.position}: {what}.")
+
+
+def _bytes_in_use(store: Any) -> int:
+    if hasattr(store, "parts"):
+        return sum(map(_bytes_in_use, store.parts))
+    if hasattr(store, "packed"):
+        return _bytes_in_use(store.packed) + _held_bytes([store.exact, getattr(store, "grids", None)])
+    return sum(field[:, :, : store.length].nbytes for field in store.buffers.fields)
 
 
 def _held_bytes(root: object) -> int:

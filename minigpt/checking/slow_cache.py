@@ -1,5 +1,6 @@
 """A cache that evicts nothing and saves nothing. It gives each policy's slow form the whole history to mask."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from minigpt.cache.cache import Cache
 from minigpt.cache.history import History, Recording
 from minigpt.cache.interface import AttentionCache, CachedModel, Expand, Rope
 from minigpt.cache.policy import Policy
+from minigpt.cache.stores import kivi
 from minigpt.kernels.inputs import KV
 
 
@@ -23,18 +25,43 @@ class SlowCache:
         self.prompt_length = like.prompt_length
         self.decoding = False
         self.recordings: dict[int, Recording] = {}  # of the call in progress, by layer
-        self.shared: dict[Any, Tensor] = {}
+        self.shared: dict[Any, Any] = {}
+        self.afterwards: dict[Any, Any] = {}
+        self.ids: list[int] = []
+        self.is_copy = False
         self.layers = [SlowLayer(self, index, policy) for index, policy in enumerate(like.policies)]
 
     def begin(self, model: CachedModel, ids: Tensor) -> tuple[Tensor, Sequence[AttentionCache]]:
         start = self.seen
-        self.decoding = 0 < self.prompt_length <= start
+        self.model = model
+        self.ids = ids[0].tolist()
+        self.decoding = 0 < self.prompt_length <= start and not self.is_copy
         self.seen += ids.size(1)
         self.prompt_length = self.prompt_length or self.seen
-        return torch.arange(start, self.seen, device=ids.device)[None], self.layers
+        positions = torch.arange(start, self.seen, device=ids.device)[None]
+        if model.config.position == "learned":  # only a copy can run past their table
+            positions = positions.clamp(max=model.config.max_seq_len - 1)
+        return positions, self.layers
 
     def end(self) -> None:
+        for function in self.afterwards.values():
+            function(self._continue_a_copy)
         self.shared = {}
+        self.afterwards = {}
+
+    def _continue_a_copy(self, ids: list[int]) -> list[History]:
+        """Feed `ids`, as a prompt is fed, to a copy that evicts no more. Gives what each of its layers saw."""
+        twin = SlowCache(self.like)
+        twin.seen = self.seen
+        twin.is_copy = True
+        for ours, theirs in zip(self.layers, twin.layers, strict=True):
+            theirs.policy = Policy()
+            theirs.exact = list(ours.exact)
+            theirs.given = list(ours.given)
+            theirs.rounded = list(ours.rounded)
+            theirs.state = copy.copy(ours.state)
+        self.model(torch.tensor([ids], device=self.model.device), twin, last_only=True)
+        return [layer.history for layer in twin.layers]
 
 
 class SlowLayer:
@@ -43,6 +70,7 @@ class SlowLayer:
         self.index = index
         self.policy = policy
         self.exact: list[KV] = []  # one for each call
+        self.given: list[KV] = []  # to the codec
         self.rounded: list[KV] = []
         self.state: dict[str, Any] = {}
 
@@ -57,17 +85,24 @@ class SlowLayer:
         else:
             stored = self._remember(kv, recording)
             stored = rope.at(torch.arange(stored.key.size(2), device=query.device)[None]).keys(stored)
+        unexpanded = stored
         stored = expand(stored) if expand else stored
 
         def for_each_head(x: Tensor) -> Tensor:
             return x[0].cpu().double().repeat_interleave(query.size(1) // x.size(1), dim=0)
 
+        def keys_of(fields: KV) -> Tensor:
+            return torch.cat([for_each_head(x) for x in (fields.key, fields.rope_key) if x is not None], dim=2)
+
         config = self.cache.like.config
-        history = History(
+        self.history = History(
             config=config,
             layer=self.index,
             queries=for_each_head(rope.queries(query)),
-            keys=torch.cat([for_each_head(x) for x in (stored.key, stored.rope_key) if x is not None], dim=2),
+            ids=self.cache.ids,
+            keys=keys_of(stored),
+            values=for_each_head(stored.values),
+            stored_keys=keys_of(unexpanded),
             kv_heads=stored.key.size(1),
             sets=min(field.size(1) for field in kv.fields),
             scale=scale,
@@ -76,9 +111,10 @@ class SlowLayer:
             decoding=self.decoding,
             state=self.state,
             shared=self.cache.shared,
+            afterwards=self.cache.afterwards,
             recording=recording,
         )
-        out = self.policy.slow_weights(history) @ for_each_head(stored.values)  # (H, T, Dv)
+        out = self.policy.slow_weights(self.history) @ self.history.values  # (H, T, Dv)
         out = out[None].to(query.dtype).to(query.device)
         if recording.earlier_outputs is not None:
             out[:, :, :-1] = recording.earlier_outputs
@@ -89,7 +125,8 @@ class SlowLayer:
         choice = self.cache.like.store_choice
         self.exact.append(new)
         exact = _join(self.exact)
-        if choice.kv_bits is None:
+        codec = choice.codec
+        if codec is None:
             return exact
 
         def as_in_the_fast_run(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -97,24 +134,16 @@ class SlowLayer:
 
         if recording.stored is not None:
             new = new.map(as_in_the_fast_run, recording.stored)
-        self.rounded.append(new.map(lambda x: _round_to_grid(x, choice.kv_bits or 0)))
-        first_exact = max(0, exact.key.size(2) - new.key.size(2) - choice.kv_tail)
-        return _join([_join(self.rounded).slots(0, first_exact), exact.slots(first_exact, None)])
+        self.given.append(new)
+        self.rounded.append(new.map(lambda x: codec.slow_round(x).to(x.dtype)))
+        rounded = _join(self.rounded)
+        earlier = exact.key.size(2) - new.key.size(2)
+        first_exact = max(0, earlier - choice.kv_tail)
+        if isinstance(codec, kivi.KiviCodec):
+            rounded = _join(self.given).map(codec.slow_round_keys)._replace(value=rounded.value)
+            first_exact = min(first_exact, earlier - earlier % kivi.GROUP)
+        return _join([rounded.slots(0, first_exact), exact.slots(first_exact, None)])
 
 
 def _join(parts: list[KV]) -> KV:
     return parts[0].map(lambda *fields: torch.cat(fields, dim=2), *parts[1:])
-
-
-def _round_to_grid(x: Tensor, bits: int) -> Tensor:
-    groups = max(count for count in range(1, max(1, x.size(3) // 32) + 1) if x.size(3) % count == 0)
-    largest_code = 2**bits - 1
-    rounded = []
-    for group in x.to(torch.promote_types(x.dtype, torch.float32)).chunk(groups, dim=3):
-        low = group.amin(dim=3, keepdim=True)
-        high = group.amax(dim=3, keepdim=True)
-        step = ((high - low) / largest_code).half().to(group.dtype)
-        low = low.half().to(group.dtype)
-        codes = ((group - low) / step).nan_to_num().round().clamp(0, largest_code)
-        rounded.append(low + step * codes)
-    return torch.cat(rounded, dim=3).to(x.dtype)

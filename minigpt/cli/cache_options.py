@@ -37,8 +37,11 @@ class CacheOptions:
     chunk_size: int | None = None
     """How many tokens of the prompt go into one forward pass. A policy that evicts after every pass gives other
     answers with another size. Default: 512."""
-    kv_bits: Literal[8, 4] | None = None
+    kv_bits: Literal[8, 4, 2] | None = None
     """Quantise the stored keys and values to this many bits."""
+    kv_codec: str | None = None
+    """How to quantise: with a grid for each token (token), for each channel of the keys (kivi), after a random
+    rotation (turbo), or with a codec of your own as file.py:Class. Default: token. On its own, it means 4 bits."""
     kv_tail: int | None = None
     """With --kv-bits: how many of the latest tokens stay exact. Default: 32, or a quarter of the budget if less."""
     store: Literal["growing", "fixed"] = "growing"
@@ -89,7 +92,7 @@ def parse_with_cache(options: type[Options], args: Sequence[str], prog: str | No
 def _flags_of_our_methods() -> dict[str, Flag]:
     """The fields that have a docstring. They are read from the source, since importing it would wait for torch."""
     flags: dict[str, Flag] = {}
-    for prefix, table in (("", policies.POLICIES), ("prefill_", policies.PREFILLS)):
+    for prefix, table in (("", policies.BASES | policies.POLICIES), ("prefill_", policies.PREFILLS)):
         for method, address in table.items():
             for name, annotation, text in _documented_fields(address):
                 option = prefix + name
@@ -105,7 +108,7 @@ def _documented_fields(address: str) -> Iterator[tuple[str, Any, str]]:
         if isinstance(node, ast.ClassDef) and node.name == class_name:
             for line, after in zip(node.body, node.body[1:], strict=False):
                 if isinstance(line, ast.AnnAssign) and isinstance(after, ast.Expr):
-                    annotation = eval(ast.unparse(line.annotation), {"Literal": Literal})
+                    annotation = eval(ast.unparse(line.annotation), vars(policies) | {"Literal": Literal})
                     yield ast.unparse(line.target), annotation, ast.literal_eval(after.value)
 
 
@@ -124,5 +127,5 @@ def _flags_of_users_policy(args: Sequence[str]) -> Iterator[Flag]:
         raise InputError(f"A field of {policy.__name__} has an unknown type ({error}); import that name.") from None
     for each in fields(policy) if hasattr(policy, "__dataclass_fields__") else ():
         if each.init and not is_dataclass(annotations[each.name]):
-            default = f" Default: {getattr(policy, each.name)}." if hasattr(policy, each.name) else ""
+            default = f" Default: {getattr(policy, each.name)}." if getattr(policy, each.name, None) is not None else ""
             yield Flag(each.name, annotations[each.name], f"A field of {policy.__name__}.{default}")

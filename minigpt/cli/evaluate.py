@@ -1,12 +1,13 @@
 """`minigpt eval perplexity` and `minigpt eval passkey`."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import mean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 from minigpt.cli.cache_options import CacheOptions, parse_with_cache
 from minigpt.cli.options import ModelOptions
@@ -19,13 +20,15 @@ if TYPE_CHECKING:
     from minigpt.data.tokenizer import Tokenizer
     from minigpt.model import Model
 
+log = logging.getLogger(__name__)
+
 LONGEST = 1 << 22  # tokens
 CHARACTERS_PER_TOKEN = 16  # a generous estimate, so that only the start of a large file is read
 BINS = 8
 
 
 @dataclass(frozen=True)
-class EvalOptions:
+class DataOptions:
     data: str | None = None
     """The text: a file, a folder or `shakespeare`, as for training. Default: Python's built-in reference text."""
     encoding: str | None = None
@@ -34,19 +37,11 @@ class EvalOptions:
     """The field that holds the text in a JSON Lines, JSON or CSV file."""
     plain_text: bool = False
     """Read .json, .csv and .tsv files (but not .jsonl) as they are, and skip the .gz files in folders."""
-    plot: Path | None = None
-    """Draw the result in this .png, .svg or .pdf file."""
-    json: bool = False
-    """Print the result as one JSON object, instead of text."""
-    source: ModelOptions = field(default_factory=ModelOptions)
-    cache: CacheOptions = field(default_factory=CacheOptions)
 
     def open_data(self) -> "Source":
         from minigpt.data.sources import Source
         from minigpt.training.ownership import files_that_are_not_data
 
-        is_image = self.plot is None or self.plot.suffix in (".png", ".svg", ".pdf")
-        require(is_image, f"--plot is {self.plot}; name a .png, .svg or .pdf file.")
         require(self.data != "", "--data is empty; name a file, a folder or `shakespeare`.")
         data = (self.data,) if self.data else ()
         of_a_run = files_that_are_not_data(Path(self.data).expanduser()) if self.data else []
@@ -56,6 +51,20 @@ class EvalOptions:
 
     def text(self, characters: int) -> str:
         return _opening_text(self.open_data(), characters)
+
+
+@dataclass(frozen=True)
+class EvalOptions(DataOptions):
+    plot: Path | None = None
+    """Draw the result in this .png, .svg or .pdf file."""
+    json: bool = False
+    """Print the result as one JSON object, instead of text."""
+    source: ModelOptions = field(default_factory=ModelOptions)
+    cache: CacheOptions = field(default_factory=CacheOptions)
+
+    def check_plot(self) -> None:
+        is_image = self.plot is None or self.plot.suffix in (".png", ".svg", ".pdf")
+        require(is_image, f"--plot is {self.plot}; name a .png, .svg or .pdf file.")
 
 
 def _opening_text(data: "Source", characters: int) -> str:
@@ -130,6 +139,9 @@ class PasskeyOptions(EvalOptions):
     """How many keys to try at each length. They are hidden at evenly spaced depths."""
     seed: int = 0
     """Chooses the keys, and the passages around them."""
+    question: Literal["after", "before"] = "before"
+    """Whether the question comes before the text is compressed, so that a method can look at it, or after, which is
+    the harder test."""
 
 
 def _default_length(model: "Model", reserved: int = 0) -> int:
@@ -138,6 +150,7 @@ def _default_length(model: "Model", reserved: int = 0) -> int:
 
 def perplexity(args: Sequence[str], prog: str) -> None:
     options = parse_with_cache(PerplexityOptions, args, prog)
+    options.check_plot()
     require_integer("length", options.length, 2, LONGEST)
     from minigpt.evaluation.perplexity import perplexity
     from minigpt.report.plots import position_plot, save_plot
@@ -155,15 +168,22 @@ def perplexity(args: Sequence[str], prog: str) -> None:
     cache = options.cache.new_cache(model)
     result = perplexity(model, ids, cache, prompt_tokens=options.prompt_tokens, kl=options.kl, progress=True)
 
+    of_full = None
+    if result.prompt_tokens > 1 and options.cache.cache != "full" and len(ids) <= model.config.max_seq_len:
+        # On its own, the full cache would be scored on other tokens, and could then seem to be the worse.
+        of_full = perplexity(model, ids, prompt_tokens=result.prompt_tokens).perplexity
+
     width = math.ceil(len(result.losses) / BINS)
     bins = {result.prompt_tokens + i: mean(result.losses[i : i + width]) for i in range(0, len(result.losses), width)}
     if options.plot:
         save_plot(position_plot(list(bins), list(bins.values()), f"Perplexity {result.perplexity:.2f}"), options.plot)
     if options.json:
-        print_json({"length": len(ids), **asdict(result)})
+        print_json({"length": len(ids), **asdict(result), "full_perplexity": of_full})
         return
     print_table(["from position", "loss"], [(position, f"{loss:.3f}") for position, loss in bins.items()])
     print(f"\nPerplexity {result.perplexity:.3f} over tokens {result.prompt_tokens:,} to {len(ids) - 1:,}.")
+    if of_full is not None:
+        print(f"The full cache has a perplexity of {of_full:.3f} over the same tokens.")
     if options.cache.chunk_size and not cache.chunk_invariant:
         print("Scored tokens went in one at a time, as when decoding; --chunk-size applies only to --prompt-tokens.")
     if result.kl_from_full is not None:
@@ -174,6 +194,7 @@ def perplexity(args: Sequence[str], prog: str) -> None:
 
 def passkey(args: Sequence[str], prog: str) -> None:
     options = parse_with_cache(PasskeyOptions, args, prog)
+    options.check_plot()
     for length in options.length:
         require_integer("length", length, high=LONGEST)
     from minigpt.evaluation.passkey import ANSWER_TOKENS, passkey
@@ -183,7 +204,10 @@ def passkey(args: Sequence[str], prog: str) -> None:
     model, tokenizer = options.source.load()
     lengths = sorted(set(options.length)) or [_default_length(model, ANSWER_TOKENS)]
     new_cache = partial(options.cache.new_cache, model)
-    trials = passkey(model, tokenizer, text, lengths, new_cache, keys=options.keys, seed=options.seed, progress=True)
+    settings: dict[str, Any] = {"keys": options.keys, "seed": options.seed, "question": options.question}
+    trials = passkey(model, tokenizer, text, lengths, new_cache, **settings, progress=True)
+    if options.question == "before" and new_cache().needs_prompt:
+        log.info("The method could see the question, which flatters it. For the harder test, add --question after.")
 
     rows = [[trial for trial in trials if trial.length == length] for length in lengths]
     if options.plot:

@@ -24,6 +24,7 @@ COMMANDS = {
     "compare": ("compare:main", "train attention variants side by side, or list the cache sizes of large models"),
     "eval perplexity": ("evaluate:perplexity", "measure how well a model predicts a text with a given cache"),
     "eval passkey": ("evaluate:passkey", "hide a passkey in a long text, and test whether the model recalls it"),
+    "eval sweep": ("sweep:main", "rank cache methods at several budgets, on the same samples of several tasks"),
     "export hf": ("export:hf", "save a model in the format of Hugging Face transformers"),
     "export coreml": ("coreml:export", "convert a model for Apple's Neural Engine"),
     "coreml run": ("coreml:run", "generate text with a Core ML export"),

@@ -104,8 +104,18 @@ def glue_free_text(args: Sequence[str]) -> list[str]:
 
 
 class _Notes(logging.Handler):
+    """Prints the log. An evaluation makes many caches, so a warning that comes again is left out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.warnings: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(one_line(record.getMessage()), file=sys.stderr)
+        message = one_line(record.getMessage())
+        if message not in self.warnings:
+            print(message, file=sys.stderr)
+        if record.levelno >= logging.WARNING:
+            self.warnings.add(message)
 
 
 @contextmanager

@@ -5,12 +5,13 @@ import re
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from minigpt.cache.cache import Cache
 from minigpt.data import passkey_task
 from minigpt.data.tokenizer import Tokenizer
-from minigpt.errors import require, require_integer, require_seed
-from minigpt.generation.loop import generate
+from minigpt.errors import require, require_choice, require_integer, require_seed
+from minigpt.generation.loop import generate, prefill
 from minigpt.model import Model
 from minigpt.report.terminal import with_progress
 
@@ -41,12 +42,17 @@ def passkey(
     *,
     keys: int = 10,
     seed: int = 0,
+    question: Literal["after", "before"] = "before",
     progress: bool = False,
 ) -> list[PasskeyTrial]:
-    """For each length, hide a key at `keys` evenly spaced depths. Each trial gets a fresh cache from `new_cache`."""
+    """For each length, hide a key at `keys` evenly spaced depths. Each trial gets a fresh cache from `new_cache`.
+
+    `question` says whether it comes before the text is compressed, as part of the prompt, or after.
+    """
     new_cache = new_cache or model.new_cache
     require_integer("keys", keys, high=1000)
     require_seed(seed)
+    require_choice("question", question, ("after", "before"))
     needle_text = NEEDLE
     question_text = QUESTION
     if passkey_task.knows_only_this_task(tokenizer):
@@ -75,19 +81,23 @@ def passkey(
         rng = random.Random(f"{seed} {length} {index}")
         key = str(rng.randrange(10_000, 100_000))
         depth = index / (keys - 1) if keys > 1 else 0.5
-        needle, question = tokenizer.encode_continuations([needle_text.format(key=key), question_text])
-        room = length - len(tokenizer.start_ids + needle + question)
+        needle, asking = tokenizer.encode_continuations([needle_text.format(key=key), question_text])
+        room = length - len(tokenizer.start_ids + needle + asking)
         require(room >= 0, f"The key and the question alone are {length - room} tokens; raise --length.")
         start = rng.randrange(len(filler) - room + 1)
         key_at = start + round(depth * room)
         before = filler[start:key_at]
         after = filler[key_at : start + room]
 
-        prompt = tokenizer.start_ids + before + needle + after + question
-        steps = list(generate(model, prompt, ANSWER_TOKENS, temperature=0, cache=new_cache()))
+        prompt = tokenizer.start_ids + before + needle + after + asking
+        cache = new_cache()
+        if question == "after":
+            prefill(model, prompt[: -len(asking)], cache)
+            prompt = asking
+        steps = list(generate(model, prompt, ANSWER_TOKENS, temperature=0, cache=cache))
         answer = tokenizer.decode_continuation([step.token for step in steps])
         last = steps[-1]
         sizes = last.cache_bytes, last.tokens_stored, last.tokens_read
-        distance = len(needle + after + question)
+        distance = len(needle + after + asking)
         trials.append(PasskeyTrial(length, depth, distance, key, answer, key in answer, *sizes))
     return trials

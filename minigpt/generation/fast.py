@@ -50,7 +50,7 @@ def can_compile() -> bool:
 def require_compilable(model: Model, cache: Cache) -> None:
     for policy in cache.policies:
         require(policy.compilable_rule(), f"--fast can't compile this cache's policy ({policy.label()}); leave it out.")
-    require(not cache.store_choice.kv_bits, "--fast can't read a quantised cache; leave out --fast or --kv-bits.")
+    require(not cache.store_choice.codec, "--fast can't read a quantised cache; leave out --fast or --kv-bits.")
     require(model.backend == "sdpa", f"--fast compiles its own kernels; leave out --fast or --backend {model.backend}.")
 
 

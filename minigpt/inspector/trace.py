@@ -82,8 +82,8 @@ class Trace:
 
     @property
     def name(self) -> str:
-        bits = self.cache.store_choice.kv_bits
-        return f"{self.cache.policy.label()}, {bits} bits" if bits else self.cache.policy.label()
+        codec = self.cache.store_choice.codec
+        return f"{self.cache.policy.label()}, {codec.label()}" if codec else self.cache.policy.label()
 
     def _figures(self, step: GenerationStep, cells: int) -> dict[str, Any]:
         drift = self.drift(step)

@@ -26,13 +26,17 @@ def one_line(text: str) -> str:
 
 
 def console(stderr: bool = False) -> Console:
-    plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    plain = Console(stderr=stderr, force_jupyter=False, markup=False, emoji=False, highlight=False)
     if not plain.is_terminal:
         plain.width = 160  # output to a file or a pipe need not wrap at 80 columns
     return plain
 
 
 def print_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    print(format_table(header, rows), end="")
+
+
+def format_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
@@ -41,7 +45,7 @@ def print_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None
     output = console()
     with output.capture() as captured:
         output.print(table)
-    print(captured.get(), end="")
+    return captured.get()
 
 
 def print_json(content: object) -> None:
@@ -57,15 +61,15 @@ def finite(content: object) -> object:
     return None if isinstance(content, float) and not math.isfinite(content) else content
 
 
-def with_progress(items: Sequence[Item], label: str, show: bool = True) -> Iterator[Item]:
-    """Yield the items and show progress: a bar on a terminal, or else a line after each fifth of them."""
+def with_progress(items: Sequence[Item], label: str, show: bool = True, lines: int = 5) -> Iterator[Item]:
+    """Yield the items and show progress: a bar on a terminal, or else so many `lines` in all."""
     errors = console(stderr=True)
     if show and errors.is_terminal:
         yield from track(items, label, console=errors, transient=True)
         return
     for done, item in enumerate(items, 1):
         yield item
-        fifths_done = done * 5 // len(items)
-        fifths_before = (done - 1) * 5 // len(items)
-        if show and fifths_done > fifths_before:
+        lines_due = done * lines // len(items)
+        lines_printed = (done - 1) * lines // len(items)
+        if show and lines_due > lines_printed:
             errors.print(f"{label}: {done} of {len(items)}")

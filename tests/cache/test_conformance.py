@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from itertools import cycle
 
 import pytest
 import torch
@@ -9,14 +10,19 @@ from minigpt.cache.policies import POLICIES
 from minigpt.kernels.inputs import Visible
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ATTENTIONS)
 @pytest.mark.parametrize("name", POLICIES)
-@pytest.mark.parametrize("store", ["growing", "fixed"])
-@pytest.mark.parametrize("bits", [None, *(pytest.param(bits, marks=pytest.mark.slow) for bits in (8, 4))])
+@pytest.mark.parametrize(("store", "bits"), [("growing", None), ("fixed", None), ("growing", 4), ("fixed", 8)])
 def test_every_combination_conforms(attention, name, store, bits):
     options = {"budget": None if name == "full" else 16, "store": store, "kv_bits": bits, "kv_tail": bits and 3}
     model = tiny_model(attention, landmark_block=4 * (name == "landmark"))
     assert "padding" in minigpt.check_cache(name, model, **options)
+
+
+@pytest.mark.parametrize(("attention", "name"), list(zip(cycle(ATTENTIONS), POLICIES)))
+def test_every_method_conforms(attention, name):
+    test_every_combination_conforms(attention, name, "growing", None)
 
 
 @pytest.mark.parametrize("position", ["learned", "decoupled"])

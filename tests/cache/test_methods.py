@@ -6,7 +6,7 @@ import torch
 import minigpt
 from helpers import ATTENTIONS, assert_same, feed, tiny_model, tokens
 from minigpt.cache.policies.radar import Radar
-from minigpt.cache.stores.quantised import pack, unpack
+from minigpt.cache.stores.grid import pack, unpack
 from minigpt.checking.slow_cache import SlowCache
 
 CRITI = {"prefill": "criti", "prefill_budget": 8}
@@ -143,7 +143,7 @@ def test_landmarks_work_on_a_partial_block_and_are_never_sampled(length):
     assert steps[-1].tokens_stored == length + 8 + (length + 8) // 4
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("width", [5, 64, 80])
 def test_packing_is_tight_and_within_half_a_step(bits, width):
     x = torch.randn(2, 3, 7, width)
@@ -151,7 +151,7 @@ def test_packing_is_tight_and_within_half_a_step(bits, width):
     packed = pack(x, bits)
     assert (packed.dtype, packed.size(3)) == (torch.uint8, -(-width * bits // 8) + 4 * max(1, width // 32))
     step = (x.amax(3, keepdim=True) - x.amin(3, keepdim=True)) / (2**bits - 1)
-    assert ((unpack(packed, x, bits) - x).abs() <= step / 2 + 4e-3).all()
+    assert ((unpack(packed, width, bits) - x).abs() <= step / 2 + 4e-3).all()
 
 
 @pytest.mark.parametrize("budget", [16, 32])
@@ -206,10 +206,9 @@ def test_the_check_passes_and_shows_drift_apart(cli, tmp_path, name, options):
 
 
 def test_the_check_fails_when_a_method_picks_wrongly(cli, monkeypatch):
-    from minigpt.cache import policy
-    from minigpt.cache.policies import snapkv
+    from minigpt.cache.policies.snapkv import SnapKV
 
-    monkeypatch.setattr(snapkv, "best", lambda votes, count: policy.best(-votes, count))
+    monkeypatch.setattr(SnapKV, "_pooled", lambda self, votes, step: -votes)
     flags = ["--preset", "default", "--prompt", "The quick brown fox jumps over the lazy dog", "--max-new-tokens", 3]
     assert cli("infer", *flags, "--cache", "snapkv", "--budget", 8, "--check").refused("slow reference", status=1)
 

@@ -1,0 +1,70 @@
+"""From scores to survivors: how a budget is shared among layers and heads.
+
+uniform   Every head keeps `budget` tokens.
+pyramid   Early layers attend broadly, so they keep more (PyramidKV; Cai et al., 2024).
+adaptive  The heads of a layer compete for its slots (Ada-KV; Feng et al., 2024).
+global    The heads of all layers compete. Only KVzip can do this, as it scores them all before it evicts.
+
+In each case, `budget` is the mean for a head.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+PYRAMID_STEEPNESS = 20  # the last layer gets the budget divided by this
+GUARANTEED_SHARE = 0.2  # of the budget, which an adaptive head keeps however low its scores are
+
+
+def pyramid_budget(budget: int, least: int, length: int, layer: int, layers: int) -> int:
+    """Budgets fall linearly with depth. None is below `least`, or above the sequence's `length`."""
+    if layers == 1:
+        return budget
+    last = max(budget / PYRAMID_STEEPNESS, least, 2 * budget - length)
+    first = 2 * budget - last
+    return round(first + (last - first) * layer / (layers - 1))
+
+
+def best_of_each_head(scores: Tensor, positions: Tensor, count: int) -> Tensor:
+    """A mask of the `count` highest scores in the last dimension. A tie goes to the earlier token, in any slot."""
+    by_position = positions.argsort(dim=-1, stable=True)
+    by_score = scores.gather(-1, by_position).argsort(dim=-1, descending=True, stable=True)
+    winners = by_position.gather(-1, by_score[..., :count])
+    return torch.zeros_like(positions, dtype=torch.bool).scatter_(-1, winners, True) & (positions >= 0)
+
+
+def best_of_all_heads(
+    scores: Sequence[Tensor], positions: Sequence[Tensor], budget: int, guaranteed: int
+) -> list[Tensor]:
+    """The heads of these layers compete. Takes (B, sets, S) scores for each layer, and gives a mask for each."""
+    lifted = []
+    for of_layer, at in zip(scores, positions, strict=True):
+        lifted.append(of_layer.masked_fill(best_of_each_head(of_layer, at, guaranteed), torch.inf))
+    all_scores = torch.cat([each.flatten(1) for each in lifted], dim=1)
+    all_positions = torch.cat([each.flatten(1) for each in positions], dim=1)
+    heads = sum(each.size(1) for each in scores)
+    is_kept = best_of_each_head(all_scores, all_positions, heads * budget)
+    of_layers = is_kept.split([each[0].numel() for each in scores], dim=1)
+    return [mask.reshape(each.shape) for mask, each in zip(of_layers, scores, strict=True)]
+
+
+def slots_of(is_kept: Tensor) -> Tensor:
+    """A (B, sets, S) mask -> (B, sets, most kept) slots. A head that keeps fewer is padded with -1."""
+    most = int(is_kept.sum(dim=2).max())
+    is_used, slots = is_kept.byte().sort(dim=2, descending=True, stable=True)
+    return slots.masked_fill(is_used == 0, -1)[:, :, :most]
+
+
+def slow_choice(scores: Sequence[dict[int, float]], budget: int, guaranteed: int) -> list[set[int]]:
+    """The slow form of both. Each competing head has {position: score}, and gets back the positions that it keeps."""
+    kept = []
+    contenders = []
+    for head, of_head in enumerate(scores):
+        ranking = sorted(of_head, key=lambda position: (-of_head[position], position))
+        kept.append(set(ranking[:guaranteed]))
+        contenders += [(-of_head[position], position, head) for position in ranking[guaranteed:]]
+    places_left = len(scores) * budget - sum(map(len, kept))
+    for _, position, head in sorted(contenders)[:places_left]:
+        kept[head].add(position)
+    return kept

@@ -1,0 +1,24 @@
+"""Key norm (Devoto et al., 2024): keep the tokens whose keys are shortest.
+
+In trained models, those tend to get the most attention. The method needs no query, and no attention weights.
+Under MLA we measure what is stored, which is the latent together with the rotary key.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from minigpt.cache.history import History
+from minigpt.cache.scored import Scored
+from minigpt.cache.step import Step
+from minigpt.kernels.reference import upcast
+
+
+@dataclass(frozen=True)
+class KeyNorm(Scored):
+    def score(self, step: Step) -> Tensor:
+        keys = step.store.read().whole_keys()  # (B, G, S, D)
+        return -upcast(keys).norm(dim=3)
+
+    def slow_score(self, history: History, sees: Tensor) -> Tensor:
+        return -history.stored_keys.square().sum(dim=2).sqrt()

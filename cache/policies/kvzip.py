@@ -1,0 +1,162 @@
+"""KVzip (Kim et al., 2025): keep what the model needs in order to repeat the context.
+
+After the prompt, the model reads the prompt a second time, as if it were copying it out. A token's score is the
+highest attention weight that it gets during this replay. Copying needs every fact, so the scores suit questions that
+have not been asked yet. The replay costs more than the prefill did, and its own keys are thrown away.
+
+The paper puts a request to repeat before the replay. We don't, so that no tokenizer is needed. We also take the
+weights over everything stored, where the paper takes them over one piece of the context at a time.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minigpt.cache import allocation
+from minigpt.cache.history import History
+from minigpt.cache.interface import AttentionCache, CachedModel, Expand, Rope
+from minigpt.cache.policies import Allocation, Evict
+from minigpt.cache.scored import Scored
+from minigpt.cache.step import Call, Step, StepSource
+from minigpt.config import Config
+from minigpt.errors import require
+from minigpt.kernels import reference
+from minigpt.kernels.inputs import KV, Visible
+
+
+@dataclass(frozen=True)
+class KVzip(Scored):
+    sinks: int = field(default=4, kw_only=True)
+    allocation: Allocation = field(default="global", kw_only=True)
+    evict: Evict = field(default="once", kw_only=True)
+
+    allocations = ("global", "uniform", "pyramid", "adaptive")
+
+    def score(self, step: Step) -> Tensor:
+        return step.slot_state("highest weight")
+
+    def keep(self, step: Step) -> Tensor | None:
+        """A layer asks twice: in the forward pass, when it is too early to say, and again from `_replay`."""
+        if "is kept" in step.notes:  # the layers have chosen together
+            return self.survivors(step.notes["is kept"], step)
+        if "is scored" in step.notes:
+            return super().keep(step)
+        if self.evict == "once" and (step.call.decoding or step.call.prompt_length <= self.budget):
+            return None
+        step.state.setdefault("ids", []).extend(step.call.ids.T.tolist())  # those that have not been replayed yet
+        if self.is_due(step.call):
+            if self not in step.call.shared:
+                step.call.afterwards.append(partial(self._replay, step.call))
+            step.call.shared.setdefault(self, []).append(step)
+        return None
+
+    def _replay(self, call: Call, model: CachedModel, layers: Sequence[StepSource]) -> None:
+        steps: list[Step] = call.shared.pop(self)
+        ids = torch.tensor(steps[0].state["ids"], device=call.ids.device).T
+        for piece in ids.split(_piece_length(model.config, call.stop), dim=1):
+            replay = [ReplayLayer(layer) for layer in layers]
+            model(piece, Replay(replay, call.stop), last_only=True)
+            for step in steps:
+                highest = self.score(step)
+                highest.copy_(highest.maximum(replay[step.layer].highest_weights))
+
+        if self.allocation == "global":
+            scores = [self.ranking_scores(self.score(step), step) for step in steps]
+            positions = [step.positions for step in steps]
+            masks = allocation.best_of_all_heads(scores, positions, self.budget, self.guaranteed)
+            for step, is_kept in zip(steps, masks, strict=True):
+                step.notes["is kept"] = is_kept
+        for step in steps:
+            step.notes["is scored"] = torch.tensor(True)
+            del step.state["ids"]
+            layers[step.layer].evict(step)
+            if self.evict == "once":
+                step.state.clear()
+
+    def slow_mask(self, history: History) -> Tensor:
+        if self.has_slow_form:
+            history.state["ids"] = history.state.get("ids", []) + history.ids
+            if self.is_due(Call(history.first, history.length, history.prompt_length)):
+                history.shared.setdefault(self, []).append(history)
+                history.afterwards[self] = partial(self._slow_replay, history.shared[self])
+        return history.mask_as_recorded()
+
+    def _slow_replay(self, layers: list[History], continue_with: Callable[[list[int]], list[History]]) -> None:
+        ids = layers[0].state["ids"]
+        size = _piece_length(layers[0].config, layers[0].length)
+        for start in range(0, len(ids), size):
+            continued = continue_with(ids[start : start + size])
+            for history in layers:
+                replay = continued[history.layer]
+                weights = replay.softmax(replay.queries, replay.mask_as_recorded())[:, :, : history.length]
+                earlier = history.state.get("highest", weights[:, 0, :0])
+                earlier = F.pad(earlier, (0, history.length - earlier.size(1)))
+                history.state["highest"] = weights.amax(dim=1).maximum(earlier)
+        for history in layers:
+            history.state["ids"] = []
+        for competing in [layers] if self.allocation == "global" else [[history] for history in layers]:
+            self.slow_evict(competing, [self.slow_score(history, history.stored()) for history in competing])
+
+    def slow_score(self, history: History, sees: Tensor) -> Tensor:
+        kv_heads = 1 if history.config.attention == "mla" else history.kv_heads
+        groups = history.state["highest"].chunk(kv_heads)
+        return torch.cat([group.amax(dim=0).expand_as(group) for group in groups])
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.evict != "always", "KVzip scores a whole text by replaying it; give evict once or turns.")
+
+
+def _piece_length(config: Config, seen: int) -> int:
+    """A long text is replayed in pieces, each placed right after it, so as to stay inside the model's context."""
+    return min(2048, max(64, config.max_seq_len - seen))
+
+
+@dataclass
+class Replay:
+    """Stands in for the cache during a replay, which reads the cache and adds nothing to it."""
+
+    layers: Sequence["ReplayLayer"]
+    seen: int
+
+    def begin(self, model: CachedModel, ids: Tensor) -> tuple[Tensor, Sequence[AttentionCache]]:
+        positions = self.seen + torch.arange(ids.size(1), device=ids.device)[None]
+        if model.config.position == "learned":  # their table ends with the context
+            positions = positions.clamp(max=model.config.max_seq_len - 1)
+        return positions, self.layers
+
+    def end(self) -> None:
+        """Nothing is kept."""
+
+
+class ReplayLayer:
+    decoding = False
+    highest_weights: Tensor  # (B, G, S)
+
+    def __init__(self, layer: StepSource) -> None:
+        self.layer = layer
+
+    def attend(self, query: Tensor, kv: KV, rope: Rope, scale: float, expand: Expand | None = None) -> Tensor:
+        store = self.layer.store
+        batch, sets, slots = store.positions.shape
+        both = store.read().map(lambda stored, own: torch.cat([stored, own], dim=2), rope.keys(kv))
+        both = expand(both) if expand else both
+        own_positions = self.layer.call.stop + torch.arange(query.size(2), device=query.device)[None]
+        key_positions = torch.cat([store.positions, own_positions.expand(batch, sets, -1)], dim=2)
+
+        outputs = []
+        highest = []
+        query = rope.queries(query)
+        for start in range(0, query.size(2), reference.QUERIES_AT_ONCE):
+            stop = start + reference.QUERIES_AT_ONCE
+            visible = Visible(own_positions[:, start:stop], key_positions[:, :, : slots + stop], self.layer.window)
+            seen = both.slots(0, slots + stop)
+            weights = reference.masked_logits(query[:, :, start:stop], seen, scale, visible).softmax(dim=3)
+            outputs.append(reference.mix(weights, seen))
+            highest.append(reference.fold_heads(weights, self.layer.kv_heads)[..., :slots].amax(dim=2))
+        self.highest_weights = torch.stack(highest).amax(dim=0)
+        return torch.cat(outputs, dim=2)

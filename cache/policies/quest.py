@@ -1,0 +1,124 @@
+"""Quest (Tang et al., 2024): keep every token, but read only the pages that could hold a large logit.
+
+A page is a run of tokens, and its summary is each channel's minimum and maximum over its keys. No key in the page
+can give a larger q·k than Σ max(q × minimum, q × maximum), so each query head reads the pages with the highest such
+bounds. The latest page, which holds the query's own token, is always read. As in the authors' code, the prompt and
+the first layers are read in full.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minigpt.cache.history import History
+from minigpt.cache.policy import Policy, best, require_no_window, require_unexpanded
+from minigpt.cache.step import Call, Step
+from minigpt.config import AUTO, Config
+from minigpt.errors import require, require_integer
+from minigpt.kernels.inputs import Ranges
+from minigpt.kernels.reference import grouped_matmul, upcast
+
+
+@dataclass(frozen=True)
+class Quest(Policy):
+    budget: int = 256  # tokens that a query head reads in a step
+    page_size: int = AUTO
+    """How many tokens share a summary. Default: 16, or a quarter of the budget if that is less."""
+    dense_layers: int | None = None
+    """How many of the first layers read everything. Default: 2, or a quarter of the layers if that is less."""
+
+    needs_prompt = True
+    prefills_densely = True
+
+    def attend(self, step: Step) -> Tensor:
+        length = step.store.length
+        if not step.call.decoding or step.layer < self._dense_layers(step.config):
+            return step.attend()
+        if step.query.size(2) > 1:  # a chunk after the prompt is read in full, as the prompt was
+            step.state.setdefault("chunk_starts", []).append(step.call.start)
+            return step.attend()
+        if length <= self.budget:
+            return step.attend()
+        require(step.expand is None, "Quest can't decode MLA in the same batch as a prompt; give it its own call.")
+
+        pages = (length - 1) // self.page_size  # before the latest one
+        latest = (pages * self.page_size, length)
+        count = (self.budget - (length - latest[0])) // self.page_size
+        picks = best(self.bounds(step, pages), count)  # (B, H, count)
+        step.notes["quest"] = picks[0]
+        return step.attend_ranges(Ranges.of(picks * self.page_size, self.page_size, last=latest))
+
+    def bounds(self, step: Step, pages: int) -> Tensor:
+        """(B, H, pages). The query's negative channels meet the minima, and its positive ones the maxima."""
+        query = upcast(step.query)
+        by_sign = torch.cat([query.clamp(max=0), query.clamp(min=0)], dim=3)  # (B, H, 1, 2 × D)
+        return grouped_matmul(by_sign, upcast(self._extremes(step, pages)).mT)[:, :, 0]
+
+    def _extremes(self, step: Step, pages: int) -> Tensor:
+        """Each page's minima and then its maxima: (B, G, pages, 2 × D). A page is summarised once."""
+        parts = [step.state["extremes"]] if "extremes" in step.state else []
+        done = parts[0].size(2) if parts else 0
+        if done < pages:
+            keys = step.read(slice(done * self.page_size, pages * self.page_size)).whole_keys()
+            keys = keys.unflatten(2, (-1, self.page_size))
+            parts.append(torch.cat([keys.amin(dim=3), keys.amax(dim=3)], dim=3))
+            step.state["extremes"] = torch.cat(parts, dim=2)
+        return step.state["extremes"]
+
+    def _dense_layers(self, config: Config) -> int:
+        return min(2, config.n_layers // 4) if self.dense_layers is None else self.dense_layers
+
+    def slow_mask(self, history: History) -> Tensor:
+        sees = history.causal_mask()
+        is_one_new_token = history.decoding and history.queries.size(1) == 1
+        if not is_one_new_token or history.length <= self.budget or history.layer < self._dense_layers(history.config):
+            return sees
+        *pages, latest = history.keys.split(self.page_size, dim=1)
+        known = history.state.setdefault("pages", [])  # a page is summarised once, from its keys as they were then
+        known += pages[len(known) :]
+        query = history.queries[:, 0]
+        bounds = [torch.maximum(query * page.amin(dim=1), query * page.amax(dim=1)).sum(dim=1) for page in known]
+        for head, of_head in enumerate(torch.stack(bounds, dim=1)):
+            picked = history.top(of_head, (self.budget - latest.size(1)) // self.page_size, "quest", head)
+            for page in set(range(len(pages))) - set(picked):
+                sees[head, :, page * self.page_size : (page + 1) * self.page_size] = False
+        return sees
+
+    def segment_edges(self, step: Step) -> range | None:
+        return range(0, step.store.length, self.page_size) if "quest" in step.notes else None
+
+    def can_rewind(self, undone: Call, state: dict[Any, Any]) -> bool:
+        """A chunk's first token was read in full. Had it come alone, it would have read only some pages."""
+        return undone.start - 1 not in state.get("chunk_starts", [])
+
+    def rewind(self, undone: Call, state: dict[Any, Any]) -> None:
+        state["chunk_starts"] = [start for start in state.get("chunk_starts", []) if start < undone.start]
+        extremes = state.pop("extremes", None)
+        if extremes is not None and undone.start > max(self.budget, undone.prompt_length):
+            state["extremes"] = extremes[:, :, : (undone.start - 1) // self.page_size].clone()
+
+    def warning_for(self, prompt_length: int) -> str | None:
+        if prompt_length >= self.budget:
+            return None
+        return (
+            f"The prompt's {prompt_length} tokens fit the budget of {self.budget}, so nothing was dropped. Quest skips "
+            "pages once the text outgrows the budget."
+        )
+
+    def __post_init__(self) -> None:
+        require_integer("budget", self.budget, low=2)
+        require_integer("page_size", self.page_size)
+        require_integer("dense_layers", self.dense_layers, low=0)
+        if self.page_size is None:
+            object.__setattr__(self, "page_size", max(1, min(16, self.budget // 4)))
+        require(
+            self.budget >= 2 * self.page_size,
+            f"budget {self.budget} leaves no page of {self.page_size} tokens beside the latest one; raise it.",
+        )
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        require_no_window(config, "Quest")
+        require_unexpanded(config, "Quest")

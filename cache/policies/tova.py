@@ -1,0 +1,28 @@
+"""TOVA (Oren et al., 2024): keep the tokens that the latest query attends to most.
+
+All the heads of a layer average their attention, so they keep the same tokens. As in kvpress, the latest token
+always stays.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from minigpt.cache.history import History
+from minigpt.cache.scored import Scored
+from minigpt.cache.step import Step
+
+
+@dataclass(frozen=True)
+class TOVA(Scored):
+    def score(self, step: Step) -> Tensor:
+        weights = step.weights(step.query[:, :, -1:])  # (B, H, 1, S)
+        return weights.mean(dim=1)
+
+    @property
+    def recent_tokens(self) -> int:
+        return 1 if self.recent is None else self.recent
+
+    def slow_score(self, history: History, sees: Tensor) -> Tensor:
+        last_query = history.softmax(history.queries, sees)[:, -1]
+        return last_query.mean(dim=0).expand(history.heads, -1)

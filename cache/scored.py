@@ -1,0 +1,214 @@
+"""Most eviction methods differ only in how they score a token. This class does all the rest, once."""
+
+import inspect
+import math
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from minigpt.cache import allocation
+from minigpt.cache.history import History
+from minigpt.cache.policies import Allocation, Evict
+from minigpt.cache.policy import Policy, StaticRule
+from minigpt.cache.step import Call, Step
+from minigpt.errors import require, require_choice, require_integer
+
+
+@dataclass(frozen=True)
+class Scored(Policy):
+    """Keep the `budget` tokens with the highest scores. Subclass this, and write `score`.
+
+    The prompt is always read in full. The first eviction comes at its end.
+    """
+
+    budget: int = 256  # tokens kept by a head, including the sinks and the recent ones
+    sinks: int = field(default=0, kw_only=True)
+    """How many of the first tokens are always kept. Default: 4 for expected, kvzip and random, and otherwise 0."""
+    recent: int | None = field(default=None, kw_only=True)
+    """How many of the latest tokens are always kept. Default: half the budget for h2o, 1 for tova, the observation
+    window for snapkv, and otherwise 0."""
+    allocation: Allocation = field(default="uniform", kw_only=True)
+    """Who gets the budget: all heads alike (uniform), early layers more (pyramid), or the heads with the highest
+    scores, in each layer (adaptive) or in the whole model (global, only for kvzip). Default: uniform; global for
+    kvzip."""
+    evict: Evict = field(default="always", kw_only=True)
+    """When to evict: at the end of the prompt (once), also after each later turn of a chat (turns), or also after
+    each new token (always). Default: always for h2o, tova and keynorm, and otherwise once."""
+
+    needs_prompt = True
+    prefills_densely = True
+    allocations: ClassVar[tuple[Allocation, ...]] = ("uniform", "pyramid", "adaptive")
+
+    def score(self, step: Step) -> Tensor:
+        """How much each slot is worth keeping: (B, G, S). Scores for each query head, or one row for all, do too.
+
+        It is called after every forward pass, until the last eviction, so that it can add to `step.slot_state`.
+        """
+        raise NotImplementedError
+
+    def keep(self, step: Step) -> Tensor | None:
+        if self.evict == "once" and step.call.decoding:
+            return None
+        scores = self.score(step)
+        if self.evict == "once" and step.call.ends_prompt:
+            step.state.clear()  # nothing will be scored again
+        if not self.is_due(step.call):
+            return None
+
+        scores = self.ranking_scores(scores, step)  # (B, sets, S)
+        budget = self.budget_of_layer(step.layer, step.config.n_layers, step.call.stop)
+        if self.allocation == "adaptive":
+            (is_kept,) = allocation.best_of_all_heads([scores], [step.positions], budget, self.guaranteed)
+        else:
+            is_kept = allocation.best_of_each_head(scores, step.positions, budget)
+        return self.survivors(is_kept, step)
+
+    def is_due(self, call: Call) -> bool:
+        """Whether this forward pass ends with an eviction. A turn is any pass of several tokens after the prompt."""
+        is_turn = call.stop - call.start > 1
+        is_due_again = self.evict == "always" or (self.evict == "turns" and is_turn)
+        return call.stop > self.budget and (call.ends_prompt or (call.decoding and is_due_again))
+
+    def ranking_scores(self, scores: Tensor, step: Step) -> Tensor:
+        """One score for each set of heads, with the protected tokens on top and empty slots at the bottom."""
+        positions = step.positions
+        self._check_scores(scores, step)
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        if scores.size(1) > positions.size(1):  # heads that must keep the same tokens average their scores
+            scores = scores.unflatten(1, (positions.size(1), -1)).mean(dim=2)
+        scores = _without_rounding_noise(scores).nan_to_num().expand_as(positions)
+        is_protected = (positions < self.sinks) | (positions >= step.call.stop - self.recent_tokens)
+        return scores.masked_fill(is_protected, torch.inf).masked_fill(positions < 0, -torch.inf)
+
+    def survivors(self, is_kept: Tensor, step: Step) -> Tensor | None:
+        if is_kept.equal(step.positions >= 0):
+            return None
+        step.notes["kept"] = step.positions[0].masked_fill(~is_kept[0], -1)
+        return allocation.slots_of(is_kept)
+
+    def budget_of_layer(self, layer: int, layers: int, length: int) -> int:
+        if self.allocation != "pyramid":
+            return self.budget
+        least = min(self.budget, self.sinks + self.recent_tokens + 1)
+        return allocation.pyramid_budget(self.budget, least, length, layer, layers)
+
+    @property
+    def recent_tokens(self) -> int:
+        """`recent`, or else the method's default."""
+        return self.recent or 0
+
+    @property
+    def guaranteed(self) -> int:
+        """How many tokens a head keeps, however low its scores."""
+        if self.allocation == "adaptive":
+            return max(1, int(allocation.GUARANTEED_SHARE * self.budget))
+        return 1
+
+    @property
+    def has_unequal_heads(self) -> bool:
+        return self.allocation in ("adaptive", "global")
+
+    # Its slow form.
+
+    def slow_score(self, history: History, sees: Tensor) -> Tensor:
+        """`score` written a second time, for `--check`: (H, S) by position. `sees` is this call's (H, T, S) mask."""
+        raise NotImplementedError
+
+    def slow_mask(self, history: History) -> Tensor:
+        sees = history.mask_as_recorded()
+        if not self.has_slow_form or (self.evict == "once" and history.decoding):
+            return sees
+        scores = self.slow_score(history, sees)
+        if self.is_due(Call(history.first, history.length, history.prompt_length)):
+            self.slow_evict([history], [scores])
+        return sees
+
+    def slow_evict(self, layers: list[History], scores: list[Tensor]) -> None:
+        """Leave each layer's survivors where `mask_as_recorded` finds them."""
+        history = layers[0]
+        budget = self.budget_of_layer(history.layer, history.config.n_layers, history.length)
+        candidates = []  # for each set of heads in each layer
+        for layer, of_layer in zip(layers, scores, strict=True):
+            candidates += [self._slow_candidates(layer, of_layer, index) for index in range(layer.sets)]
+        kept = allocation.slow_choice(candidates, budget, self.guaranteed if self.has_unequal_heads else budget)
+        for layer in layers:
+            is_kept = [[position in each for position in range(layer.length)] for each in kept[: layer.sets]]
+            layer.state["survivors"] = torch.tensor(is_kept).repeat_interleave(layer.heads // layer.sets, dim=0)
+            kept = kept[layer.sets :]
+
+    def _slow_candidates(self, history: History, scores: Tensor, index: int) -> dict[int, float]:
+        heads = torch.arange(history.heads).chunk(history.sets)[index]
+        means = _without_rounding_noise(scores[heads].mean(dim=0)).tolist()
+        fast_picks = history.recording.picks.get("kept")
+        favoured = set() if fast_picks is None else set(fast_picks[index].tolist())
+        candidates = {}
+        for position in history.stored()[heads[0]].nonzero().flatten().tolist():
+            if position < self.sinks or position >= history.length - self.recent_tokens:
+                candidates[position] = math.inf
+            else:  # a near tie is decided as the fast run decided it
+                nudge = history.recording.slack * abs(means[position]) if position in favoured else 0
+                candidates[position] = means[position] + nudge
+        return candidates
+
+    @property
+    def has_slow_form(self) -> bool:
+        """A subclass that changes `score` does not inherit the slow form of the old one."""
+        scorer = next(cls for cls in type(self).__mro__ if "score" in vars(cls))
+        return "slow_score" in vars(scorer)
+
+    # What other tools ask of it.
+
+    def can_rewind(self, undone: Call, state: dict[Any, Any]) -> bool:
+        is_over = self.evict == "once" and undone.decoding
+        return is_over or (self.chunk_invariant and not state and not undone.decoding)
+
+    def static_rule(self) -> StaticRule | None:
+        return StaticRule() if self.evict != "always" and not self.has_unequal_heads else None
+
+    def warning_for(self, prompt_length: int) -> str | None:
+        if prompt_length > self.budget:
+            return None
+        later = "" if self.evict == "once" else f" {type(self).__name__} evicts once the text outgrows the budget."
+        return f"The prompt's {prompt_length} tokens fit the budget of {self.budget}, so nothing was dropped.{later}"
+
+    def label(self) -> str:
+        is_default = self.allocation == type(self).allocation
+        return super().label() if is_default else f"{super().label()}, {self.allocation}"
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        require(type(self).score is not Scored.score, f"{name} has no score method; write score(self, step).")
+        for option in vars(type(self)).keys() & vars(self).keys():  # without this, the value would be silently ignored
+            is_field = "__dataclass_fields__" in vars(type(self)) and option in inspect.get_annotations(type(self))
+            require(is_field, f"Put @dataclass(frozen=True) on {name}, and give its {option} a type annotation.")
+        require(self.budget is not None, "budget is None; give the number of tokens to keep.")
+        require_integer("budget", self.budget)
+        require_integer("sinks", self.sinks, low=0)
+        require_integer("recent", self.recent, low=0)
+        require_choice(f"{name}'s allocation", self.allocation, self.allocations)
+        require_choice("evict", self.evict, ("once", "turns", "always"))
+        protected = self.sinks + self.recent_tokens
+        require(
+            protected < self.budget,
+            f"budget {self.budget} leaves no choice beside the {protected} sinks and recent tokens; raise it.",
+        )
+
+    def _check_scores(self, scores: object, step: Step) -> None:
+        batch, _, slots = step.positions.shape
+        name = f"{type(self).__name__}.score"
+        rows = {1, step.kv_heads, step.query.size(1)}
+        is_shaped = isinstance(scores, Tensor) and any(scores.shape == (batch, count, slots) for count in rows)
+        gave = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
+        require(is_shaped, f"{name} must give a tensor of shape (B, G, S) = {batch, step.kv_heads, slots}; got {gave}.")
+        assert isinstance(scores, Tensor)
+        is_nan = scores.isnan().any(dim=1) & (step.positions >= 0).all(dim=1)
+        require(not is_nan.any(), f"{name} gave NaN in layer {step.layer}; look for a division by zero.")
+
+
+def _without_rounding_noise(scores: Tensor) -> Tensor:
+    """Drop the last few digits, so that scores which differ only by rounding tie, as repeated tokens' may."""
+    bits = 32 if scores.dtype == torch.float64 else 18
+    mantissa, exponent = scores.frexp()
+    return torch.ldexp((mantissa * 2**bits).round() / 2**bits, exponent.to(scores.dtype))

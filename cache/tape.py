@@ -1,0 +1,55 @@
+"""Recording what a forward pass hands to each layer's cache, so as to hand the same to another cache later.
+
+Playing a tape runs the attention, but none of the projections or MLPs. It fills a cache exactly as the model would,
+provided that this cache's attention gives the outputs that the recorded one gave.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from minigpt.cache.interface import AttentionCache, CachedModel, Expand, ModelCache, Rope
+from minigpt.kernels.inputs import KV
+
+Arguments = tuple[Tensor, KV, Rope, float, Expand | None]  # of `attend`
+
+
+class Tape:
+    """Pass this to the model in place of `cache`, for one forward pass."""
+
+    def __init__(self, cache: ModelCache) -> None:
+        self.cache = cache
+        self.ids = torch.empty(0)
+        self.layers: list[RecordingLayer] = []
+
+    def begin(self, model: CachedModel, ids: Tensor) -> tuple[Tensor, Sequence[AttentionCache]]:
+        positions, layers = self.cache.begin(model, ids)
+        self.ids = ids
+        self.layers = [RecordingLayer(layer) for layer in layers]
+        return positions, self.layers
+
+    def end(self) -> None:
+        self.cache.end()
+
+    @torch.no_grad()
+    def play(self, model: CachedModel, cache: ModelCache) -> None:
+        _, layers = cache.begin(model, self.ids)
+        for layer, recorded in zip(layers, self.layers, strict=True):
+            layer.attend(*recorded.arguments)
+        cache.end()
+
+
+@dataclass
+class RecordingLayer:
+    cache: AttentionCache
+    arguments: Arguments = field(init=False)
+
+    def attend(self, query: Tensor, kv: KV, rope: Rope, scale: float, expand: Expand | None = None) -> Tensor:
+        self.arguments = (query, kv, rope, scale, expand)
+        return self.cache.attend(*self.arguments)
+
+    @property
+    def decoding(self) -> bool:
+        return self.cache.decoding

@@ -1,0 +1,134 @@
+"""The samples of a sweep. Each is a context to compress, and something to ask of the cache afterwards.
+
+The needle tasks follow RULER (Hsieh et al., 2024). A *needle* is a sentence that ties a key of two words to a value
+of seven digits, and it is hidden in a passage of running text.
+"""
+
+import random
+import re
+import string
+from dataclasses import dataclass
+from pathlib import Path
+
+from minigpt.data import chat
+from minigpt.data.json_lines import read_objects
+from minigpt.data.tokenizer import Tokenizer
+from minigpt.errors import InputError, require
+
+NEEDLE_TASKS = {"needle": (1, 1), "multikey": (4, 1), "multivalue": (1, 4)}  # keys, and values for each key
+TEXT_TASKS = ("perplexity", "kl")
+
+SCORED_TOKENS = 32  # after each context of a text task
+TOKENS_PER_VALUE = 12  # that an answer may take
+ANSWER_TOKENS = 32  # for a question from a file
+CHARACTERS_PER_TOKEN = 16  # a generous estimate
+
+NEEDLE = " One of the secret numbers for {key} is {value}."
+ONE_VALUE = ("What is the secret number for {key}?", "The secret number for {key} is")
+ALL_VALUES = ("What are all the secret numbers for {key}?", "The secret numbers for {key} are")
+ADJECTIVES = ("amber", "brave", "calm", "dusty", "eager", "frozen", "gentle", "hollow", "lucky", "narrow", "proud")
+NOUNS = ("anchor", "badger", "candle", "drum", "falcon", "garden", "hammer", "island", "kettle", "ladder", "meadow")
+
+
+@dataclass(frozen=True)
+class Sample:
+    context: list[int]
+    following: list[int]  # the question and the answer's opening words; in a text task, the text that is scored
+    references: tuple[str, ...] = ()  # what the answer should contain; none in a text task
+    needs_all: bool = True  # if False, any one reference is a right answer
+    answer_tokens: int = 0
+
+    def score(self, answer: str) -> float:
+        """The share of the references that occur in the answer, ignoring case."""
+        found = [reference.casefold() in answer.casefold() for reference in self.references]
+        return sum(found) / len(found) if self.needs_all else float(any(found))
+
+
+class SampleMaker:
+    """A sample depends only on the seed and its number, so asking for more samples leaves the first ones the same."""
+
+    def __init__(self, tokenizer: Tokenizer, text: str, length: int, seed: int) -> None:
+        self.tokenizer = tokenizer
+        self.text = text
+        self.length = length  # of the context, the question and the answer together
+        self.seed = seed
+        self.opening = tokenizer.start_ids
+        self.before_answer = "\n"
+        if tokenizer.chat_template is not None:  # the context and the question together are one message
+            message = [{"role": "user", "content": chat.MARK}]
+            rendered = chat.render(tokenizer.chat_template, message, tokenizer.special_tokens)
+            before, _, self.before_answer = rendered.partition(chat.MARK)
+            (self.opening,) = tokenizer.encode_pieces([before])
+
+    def of_text(self, number: int) -> Sample:
+        start = self.tokenizer.start_ids
+        ids = start + self._passage(self.length - len(start), self._random("text", number))
+        following = min(SCORED_TOKENS + 1, self.length // 2)  # the first of them is fed, and not scored
+        return Sample(ids[:-following], ids[-following:])
+
+    def with_needles(self, task: str, number: int) -> Sample:
+        require(
+            self.tokenizer.can_spell(NEEDLE.format(key="", value=string.digits) + "?"),
+            f"This model's tokenizer can't spell the needles of the task {task}; use --tasks perplexity kl, or a "
+            "pretrained model.",
+        )
+        rng = self._random(task, number)
+        key_count, value_count = NEEDLE_TASKS[task]
+        keys = [" ".join(words) for words in zip(rng.sample(ADJECTIVES, 4), rng.sample(NOUNS, 4), strict=True)]
+        facts = [(key, str(rng.randrange(10**6, 10**7))) for key in keys[:key_count] for _ in range(value_count)]
+        needles = self.tokenizer.encode_continuations([NEEDLE.format(key=key, value=value) for key, value in facts])
+        question, answer_opening = (each.format(key=keys[0]) for each in (ALL_VALUES if value_count > 1 else ONE_VALUE))
+        following = self._question(question, answer_opening)
+        answer_tokens = TOKENS_PER_VALUE * value_count
+
+        taken = len(self.opening) + sum(map(len, needles)) + len(following) + answer_tokens
+        require(taken < self.length, f"The task {task} takes {taken} tokens without any text; raise --length.")
+        passage = self._passage(self.length - taken, rng)
+        sentence_ends = [at + 1 for at, token in enumerate(passage) if self.tokenizer.decode([token]).endswith(".")]
+        places = [rng.choice(sentence_ends if len(sentence_ends) >= 4 else range(len(passage))) for _ in needles]
+        for place, needle in sorted(zip(places, needles, strict=True), reverse=True):
+            passage[place:place] = needle
+        values = tuple(value for key, value in facts if key == keys[0])
+        return Sample(self.opening + passage, following, values, answer_tokens=answer_tokens)
+
+    def from_file(self, path: Path, count: int | None, context: int) -> list[Sample]:
+        """The file's first `count` records. Each must fit the model's `context`."""
+        example = '{"context": "...", "question": "...", "answers": ["..."]}'
+        samples = []
+        for where, record in read_objects(path, example):
+            answers = record.get("answers", record.get("answer"))
+            answers = answers if isinstance(answers, list) else [answers]
+            answers = [str(each) if type(each) in (int, float) else each for each in answers]
+            texts = [record.get("context"), record.get("question"), *answers]
+            is_complete = answers and all(isinstance(each, str) and each.strip() for each in texts)
+            require(is_complete, f"{where} needs a context, a question and an answer, as in {example}.")
+            try:
+                (ids,) = self.tokenizer.encode_continuations([record["context"]])
+                following = self._question(record["question"], "" if self.tokenizer.chat_template else "Answer:")
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from None
+            references = tuple(each.strip() for each in answers)
+            samples.append(Sample(self.opening + ids, following, references, False, ANSWER_TOKENS))
+            needed = len(self.opening + ids + following) + ANSWER_TOKENS
+            require(needed <= context, f"{where} takes {needed} tokens, and the model has {context}; shorten it.")
+            if len(samples) == count:
+                break
+        require(samples, f"{path} has no records; write one on each line, such as {example}.")
+        return samples
+
+    def _question(self, question: str, answer_opening: str) -> list[int]:
+        return self.tokenizer.encode_continuations([f"\n\n{question}{self.before_answer}{answer_opening}"])[0]
+
+    def _passage(self, tokens: int, rng: random.Random) -> list[int]:
+        """So many tokens from a random place in the text, starting at a sentence if one starts near there."""
+        characters = CHARACTERS_PER_TOKEN * tokens
+        start = rng.randrange(max(1, len(self.text) - characters))
+        excerpt = self.text[start : start + 2 * characters]
+        sentence_end = re.search(r"[.!?]\s+", excerpt[:tokens])
+        (ids,) = self.tokenizer.encode_continuations([excerpt[sentence_end.end() if sentence_end else 0 :]])
+        require(len(ids) >= tokens, f"The text is too short for {self.length} tokens; give more, or lower --length.")
+        skipped = rng.randrange(len(ids) - tokens + 1) if len(self.text) <= 2 * characters else 0
+        return ids[skipped : skipped + tokens]  # in a short text, this is what makes the passages differ
+
+    def _random(self, task: str, number: int) -> random.Random:
+        return random.Random(f"{self.seed} {task} {number}")

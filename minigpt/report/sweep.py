@@ -1,0 +1,111 @@
+"""What a sweep found: its rows, as a table, as JSON and as plots."""
+
+from dataclasses import asdict, dataclass
+from itertools import cycle
+from pathlib import Path
+from typing import Any, Literal
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from rich.text import Text
+
+from minigpt.report.plots import save_plot
+from minigpt.report.terminal import finite, format_table, one_line
+from minigpt.system.files import write_json, write_text
+from minigpt.system.units import format_bytes
+
+Against = Literal["cache_bytes", "tokens_read"]
+LOWER_IS_BETTER = {"perplexity": "perplexity", "kl": "KL from the full cache, nats per token"}
+BASELINES = {"full": ("black", "*"), "random": ("grey", "x")}
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c564b", "#d55e00", "#6a3d9a", "#a6a600")
+MARKERS = "osD^vP<>"
+
+
+@dataclass(frozen=True)
+class Row:
+    cache: str
+    budget: int | None
+    task: str
+    score: float  # a perplexity, a KL divergence, or else the share of right answers, from 0 to 1
+    low: float  # this and `high` are the ends of its 95% confidence interval
+    high: float
+    cache_bytes: int  # this and `tokens_read` are means over the samples, at the first step that is scored
+    tokens_read: float
+    samples: int
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    model: str
+    length: int
+    question: str
+    seed: int
+    rows: list[Row]
+
+    def __repr__(self) -> str:
+        """A table for each task, with the full cache first, and then each budget's methods from best to worst."""
+        tables = []
+        for task, rows in self._by_task().items():
+            sign = 1 if task in LOWER_IS_BETTER else -1
+            ranking = sorted(rows, key=lambda row: (row.cache != "full", -(row.budget or 0), sign * row.score))
+            header = ["cache", "budget", "score", "95% interval", "stored", "tokens read"]
+            table = Text.from_ansi(format_table(header, map(_cells, ranking))).plain.rstrip() + "\n"  # with no styles
+            tables.append(f"{one_line(self._title(task))}, over {rows[0].samples} samples\n{table}")
+            if task not in LOWER_IS_BETTER and rows[0].score == 0:
+                tables[-1] += "The full cache scores 0, so this task can't rank the methods on this model.\n"
+        return "\n".join(tables)
+
+    def plot(self, against: Against = "cache_bytes") -> Figure:
+        """A panel for each task, with a line through each method's budgets."""
+        by_task = self._by_task()
+        figure = Figure(figsize=(2 + 3.6 * len(by_task), 4), layout="constrained")
+        panels = figure.subplots(1, len(by_task), squeeze=False)[0]
+        for axes, (task, rows) in zip(panels, by_task.items(), strict=True):
+            _draw(axes, rows, against)
+            axes.set_title(self._title(task).replace(" (", "\n("), fontsize=10, parse_math=False)
+            axes.set_ylabel(LOWER_IS_BETTER.get(task, "share of right answers"))
+        handles, labels = panels[0].get_legend_handles_labels()
+        legend = figure.legend(handles, labels, loc="outside right center", frameon=False)
+        for label in legend.get_texts():
+            label.set_parse_math(False)
+        return figure
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / "table.txt", repr(self))
+        write_json(folder / "results.json", finite(self.as_json()))
+        save_plot(self.plot("cache_bytes"), folder / "bytes_stored.png")
+        save_plot(self.plot("tokens_read"), folder / "tokens_read.png")
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def _by_task(self) -> dict[str, list[Row]]:
+        tasks = dict.fromkeys(row.task for row in self.rows)
+        return {task: [row for row in self.rows if row.task == task] for task in tasks}
+
+    def _title(self, task: str) -> str:
+        if task in LOWER_IS_BETTER:
+            return f"{task} (lower is better)"
+        return f"{Path(task).name} (question {self.question} compression)"
+
+
+def _cells(row: Row) -> list[object]:
+    style = {"perplexity": ".2f", "kl": ".4f"}.get(row.task, ".0%")
+    interval = f"{row.low:{style}} to {row.high:{style}}"
+    sizes = [format_bytes(row.cache_bytes), f"{row.tokens_read:,.0f}"]
+    return [row.cache, row.budget or "", f"{row.score:{style}}", interval, *sizes]
+
+
+def _draw(axes: Axes, rows: list[Row], against: Against) -> None:
+    styles = zip(cycle(COLOURS), cycle(MARKERS))
+    unit = 2**20 if against == "cache_bytes" else 1
+    for name in dict.fromkeys(row.cache for row in rows):
+        own = [row for row in rows if row.cache == name]
+        colour, marker = BASELINES.get(name) or next(styles)
+        x = [getattr(row, against) / unit for row in own]
+        axes.plot(x, [row.score for row in own], marker=marker, color=colour, label=one_line(name))
+        axes.vlines(x, [row.low for row in own], [row.high for row in own], color=colour, alpha=0.35)
+    axes.axhline(rows[0].score, color="black", linestyle=":", linewidth=1)  # the full cache's
+    axes.set_xlabel("MiB stored" if against == "cache_bytes" else "tokens read per step")
+    axes.set_xlim(left=0)
+    axes.spines[["top", "right"]].set_visible(False)
