@@ -1,22 +1,13 @@
 #!/usr/bin/env bash
 # The quality figures of docs/benchmarks.md. Usage: benchmarks/quality.sh moby_dick.txt
 set -euo pipefail
-on=(--model HuggingFaceTB/SmolLM2-135M-Instruct --data "$1")
-measure() { echo "## $*"; python -m minigpt eval "$@" "${on[@]}" 2>/dev/null | tail -n 3; }
+data=$1
+sweep() { echo "## $*"; python -m minigpt eval sweep --data "$data" --out runs/quality "$@" 2>/dev/null; }
 
-measure perplexity --length 4096
-measure perplexity --length 4096 --cache streaming --budget 256
-measure perplexity --length 4096 --cache window --budget 256
-
-measure perplexity --length 1024
-measure perplexity --length 1024 --kv-bits 8
-measure perplexity --length 1024 --kv-bits 4
-
-criti=(perplexity --length 2304 --prompt-tokens 2048 --kl --prefill criti --prefill-budget 512)
-measure "${criti[@]}"
-measure "${criti[@]}" --prefill-ablation random
-
-measure passkey --length 2048
-measure passkey --length 2048 --cache snapkv --budget 256
-measure passkey --length 2048 --cache radar --budget 576
-measure passkey --length 2048 --cache radar --budget 576 --ablation random
+sweep
+sweep --budgets 86 --tasks kl --caches token,kv_bits=2 kivi,kv_bits=2 turbo,kv_bits=2 token kivi turbo token,kv_bits=8
+sweep --budgets 86 --tasks needle kl --caches tova keynorm snapkv,allocation=adaptive snapkv,allocation=pyramid radar
+sweep --budgets 86 --tasks needle --question before --caches streaming snapkv h2o expected kvzip quest tova keynorm \
+    snapkv,allocation=adaptive snapkv,allocation=pyramid radar
+sweep --budgets 256 --tasks perplexity kl --length 2048 --samples 3 --caches streaming window \
+    full,prefill=criti,prefill_budget=512 full,prefill=criti,prefill_budget=512,prefill_ablation=random

@@ -48,6 +48,7 @@ class StepSource(Protocol):
     call: Call
     store: Store
     kv_heads: int
+    last_eviction: int
     policy_state: dict[Any, Any]
 
     def evict(self, step: "Step") -> None: ...
@@ -64,6 +65,7 @@ class Step:
         self.layer = cache.index
         self.window = cache.window  # the layer's own sliding window, if the model has one
         self.store = cache.store
+        self.has_evicted = cache.last_eviction > 0
         self.kv_heads = cache.kv_heads  # G; under MLA it is 1, since all query heads read the one latent
         self.state = cache.policy_state  # what the policy remembers for this layer; it counts in the cache's bytes
         self.query = rope.queries(query)  # (B, H, T, D), rotated
@@ -89,8 +91,7 @@ class Step:
         """What each query may see. Causal order is enough, unless a window or empty slots make positions matter."""
         if self.window is None and not self.store.has_empty_slots:
             return CAUSAL
-        has_evicted = self.store.length < self.call.stop
-        if has_evicted or self.store.has_empty_slots:
+        if self.has_evicted or self.store.has_empty_slots:
             return Visible(self.rope.positions, self.positions, self.window)
         return Visible(window=self.window)
 
@@ -112,7 +113,7 @@ class Step:
         """The (B, H, T, S) attention weights of this call's queries, or of `query`, taken as the latest T tokens'."""
         query = self.query if query is None else query
         positions = self.rope.positions[:, -1:] + torch.arange(1 - query.size(2), 1, device=query.device)
-        visible = Visible(positions, self.positions, self.window)
+        visible = Visible(positions, self._positions_for_a_mask(), self.window)
         return reference.masked_logits(query, self.read(), self.scale, visible).softmax(dim=-1)
 
     def attention_received(self) -> Tensor:
@@ -122,7 +123,7 @@ class Step:
         chunk_positions = self.rope.positions.split(reference.QUERIES_AT_ONCE, dim=1)
         received = []
         for query, positions in zip(chunks, chunk_positions, strict=True):
-            visible = Visible(positions, self.positions, self.window)
+            visible = Visible(positions, self._positions_for_a_mask(), self.window)
             received.append(reference.masked_logits(query, kv, self.scale, visible).softmax(dim=3).sum(dim=2))
         return torch.stack(received).sum(dim=0).unflatten(1, (self.kv_heads, -1)).mean(dim=2)
 
@@ -139,6 +140,10 @@ class Step:
         """The softmax of the last query's (B, H, 1, S) logits over the slots that it read: (B, H, S)."""
         is_read = self.positions[:, :1] >= 0 if self.read_mask is None else self.read_mask
         return logits[:, :, 0].masked_fill(~is_read, -torch.inf).softmax(dim=-1)
+
+    def _positions_for_a_mask(self) -> Tensor:
+        """Until something is evicted, all heads hold the same tokens, and one mask serves them."""
+        return self.positions if self.has_evicted else self.positions[:, :1]
 
     def _read_only(self, visible: Visible) -> KV:
         """Read the slots that some query may see, and note which of them the last query does."""

@@ -4,6 +4,7 @@ Shapes here and throughout: B batch, T new tokens, S cached slots, H query heads
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -77,19 +78,27 @@ class Ranges(NamedTuple):
     starts: Tensor  # (B, H or G, ranges)
     lengths: Tensor
     total: int  # every head's lengths add up to this
+    listed: Tensor | None = None  # `slots()`, if it is known already
 
     @classmethod
     def of(cls, starts: Tensor, length: int, last: tuple[int, int], first: int = 0) -> "Ranges":
         """The `first` slots, then `length` slots from each of `starts`, then the slots from last[0] to last[1]."""
         last_start, last_stop = last
-        total = first + starts.size(2) * length + (last_stop - last_start)
-        lengths = torch.full_like(starts, length)
-        lengths = F.pad(F.pad(lengths, (1, 0), value=first), (0, 1), value=last_stop - last_start)
-        starts = F.pad(F.pad(starts, (1, 0), value=0), (0, 1), value=last_start)
-        return cls(starts, lengths, total)
+        device = starts.device
+        rows = (*starts.shape[:2], -1)
+        chosen = (starts.unsqueeze(3) + torch.arange(length, device=device)).flatten(2)
+        listed = torch.cat([chosen, torch.arange(last_start, last_stop, device=device).expand(rows)], dim=2)
+        if first:
+            listed = torch.cat([torch.arange(first, device=device).expand(rows), listed], dim=2)
+        lengths = torch.tensor([first, *[length] * starts.size(2), last_stop - last_start], device=device)
+        starts = F.pad(starts, (1, 1))
+        starts[:, :, -1] = last_start
+        return cls(starts, lengths.expand(rows), listed.size(2), listed)
 
     def slots(self) -> Tensor:
         """The same slots, listed one by one: (B, H or G, total)."""
+        if self.listed is not None:
+            return self.listed
         ends = self.lengths.cumsum(dim=2)  # where each range ends in that list
         places = torch.arange(self.total, device=ends.device).repeat(*ends.shape[:2], 1)
         range_of_place = torch.searchsorted(ends, places, right=True)
@@ -99,8 +108,21 @@ class Ranges(NamedTuple):
 
 def gather_slots(field: Tensor, slots: Tensor) -> Tensor:
     """Pick (B, X, n) slots of a (B, G, S, D) field -> (B, max(G, X), n, D). X may be 1, G or H."""
-    batch, kv_heads = field.shape[:2]
+    batch, kv_heads, length, width = field.shape
     heads = max(kv_heads, slots.size(1))
-    rows = torch.arange(batch, device=field.device)[:, None, None]
-    kv_head = torch.arange(heads, device=field.device)[None, :, None] // (heads // kv_heads)
-    return field[rows, kv_head, slots]
+    capacity = field.stride(1) // width  # a store's buffer has room for more slots than it shows
+    if field.stride() != (kv_heads * capacity * width, capacity * width, width, 1) or capacity < length:
+        field = field.contiguous()
+        capacity = length
+
+    # Picking rows of one table is several times as fast as indexing three dimensions.
+    table = field.as_strided(((batch * kv_heads - 1) * capacity + length, width), (width, 1))
+    rows = slots + _first_rows(batch, heads, kv_heads, capacity, field.device)
+    return table.index_select(0, rows.flatten()).view(*rows.shape, width)
+
+
+@lru_cache(maxsize=64)
+def _first_rows(batch: int, heads: int, kv_heads: int, capacity: int, device: torch.device) -> Tensor:
+    """The row of that table at which each head's slots begin: (B, heads, 1)."""
+    kv_head = torch.arange(batch * heads, device=device) // (heads // kv_heads)
+    return (kv_head * capacity).view(batch, heads, 1)

@@ -25,7 +25,7 @@ from minigpt.cache.step import Call, Step, StepSource
 from minigpt.config import Config
 from minigpt.errors import require
 from minigpt.kernels import reference
-from minigpt.kernels.inputs import KV, Visible
+from minigpt.kernels.inputs import CAUSAL, KV, Visible
 
 
 @dataclass(frozen=True)
@@ -145,18 +145,22 @@ class ReplayLayer:
         batch, sets, slots = store.positions.shape
         both = store.read().map(lambda stored, own: torch.cat([stored, own], dim=2), rope.keys(kv))
         both = expand(both) if expand else both
-        own_positions = self.layer.call.stop + torch.arange(query.size(2), device=query.device)[None]
-        key_positions = torch.cat([store.positions, own_positions.expand(batch, sets, -1)], dim=2)
-
-        outputs = []
-        highest = []
         query = rope.queries(query)
+        visible = CAUSAL
+        if self.layer.window or store.has_empty_slots:
+            own = self.layer.call.stop + torch.arange(query.size(2), device=query.device)[None]
+            positions = torch.cat([store.positions, own.expand(batch, sets, -1)], dim=2)
+            visible = Visible(own, positions, self.layer.window)
+        out, log_denominator = rope.kernels.attend_with_lse(query, both, scale, visible)
+
+        highest = []  # a fused kernel gives no weights, so work out those of the stored tokens from their logits
         for start in range(0, query.size(2), reference.QUERIES_AT_ONCE):
-            stop = start + reference.QUERIES_AT_ONCE
-            visible = Visible(own_positions[:, start:stop], key_positions[:, :, : slots + stop], self.layer.window)
-            seen = both.slots(0, slots + stop)
-            weights = reference.masked_logits(query[:, :, start:stop], seen, scale, visible).softmax(dim=3)
-            outputs.append(reference.mix(weights, seen))
-            highest.append(reference.fold_heads(weights, self.layer.kv_heads)[..., :slots].amax(dim=2))
-        self.highest_weights = torch.stack(highest).amax(dim=0)
-        return torch.cat(outputs, dim=2)
+            some = slice(start, start + reference.QUERIES_AT_ONCE)
+            sees = Visible(causal=False)
+            if visible is not CAUSAL:
+                sees = Visible(own[:, some], store.positions, self.layer.window)
+            log_weights = reference.masked_logits(query[:, :, some], both.slots(0, slots), scale, sees)
+            log_weights -= log_denominator[:, :, some, None]
+            highest.append(reference.fold_heads(log_weights, self.layer.kv_heads).amax(dim=2))
+        self.highest_weights = torch.stack(highest).amax(dim=0).exp()
+        return out

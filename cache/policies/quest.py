@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minigpt.cache.history import History
-from minigpt.cache.policy import Policy, best, require_no_window, require_unexpanded
+from minigpt.cache.policy import Policy, require_no_window, require_unexpanded
 from minigpt.cache.step import Call, Step
 from minigpt.config import AUTO, Config
 from minigpt.errors import require, require_integer
-from minigpt.kernels.inputs import Ranges
-from minigpt.kernels.reference import grouped_matmul, upcast
+from minigpt.kernels.inputs import CAUSAL
+from minigpt.kernels.reference import fold_heads, upcast
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,22 @@ class Quest(Policy):
         require(step.expand is None, "Quest can't decode MLA in the same batch as a prompt; give it its own call.")
 
         pages = (length - 1) // self.page_size  # before the latest one
-        latest = (pages * self.page_size, length)
-        count = (self.budget - (length - latest[0])) // self.page_size
-        picks = best(self.bounds(step, pages), count)  # (B, H, count)
+        latest_page = torch.arange(pages * self.page_size, length, device=step.query.device)
+        count = (self.budget - len(latest_page)) // self.page_size
+        picks = self.bounds(step, pages).topk(count, sorted=False).indices  # (B, H, count)
         step.notes["quest"] = picks[0]
-        return step.attend_ranges(Ranges.of(picks * self.page_size, self.page_size, last=latest))
+
+        slots_of_pages = torch.arange(pages * self.page_size, device=picks.device).view(pages, self.page_size)
+        picked = F.embedding(picks, slots_of_pages).flatten(2)
+        slots = torch.cat([picked, latest_page.expand(*picks.shape[:2], -1)], dim=2)
+        return step.rope.kernels.attend(step.query, step.read(slots), step.scale, CAUSAL)
 
     def bounds(self, step: Step, pages: int) -> Tensor:
         """(B, H, pages). The query's negative channels meet the minima, and its positive ones the maxima."""
         query = upcast(step.query)
         by_sign = torch.cat([query.clamp(max=0), query.clamp(min=0)], dim=3)  # (B, H, 1, 2 × D)
-        return grouped_matmul(by_sign, upcast(self._extremes(step, pages)).mT)[:, :, 0]
+        extremes = upcast(self._extremes(step, pages))
+        return (extremes @ fold_heads(by_sign, extremes.size(1)).mT).mT.flatten(1, 2)
 
     def _extremes(self, step: Step, pages: int) -> Tensor:
         """Each page's minima and then its maxima: (B, G, pages, 2 × D). A page is summarised once."""

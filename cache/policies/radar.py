@@ -76,7 +76,10 @@ class Radar(Policy):
             return self._ablation_scores(step, segments, size)
         sums, sums_offset = self._summaries(step, segments, size)  # (B, G, segments, features) and (B, G, segments, 1)
         features, _ = in_range(self._log_features(step.query, step.scale))  # (B, H, 1, features)
-        estimates = sums @ reference.fold_heads(features, sums.size(1)).mT  # φ(q)·Σφ(k): (B, G, segments, H/G)
+        by_kv_head = zip(sums.flatten(0, 1), reference.fold_heads(features, sums.size(1)).flatten(0, 1), strict=True)
+        # φ(q)·Σφ(k). On a CPU, one product for each KV head is nearly twice as fast as a batched one.
+        estimates = torch.stack([of_keys @ of_queries.T for of_keys, of_queries in by_kv_head])
+        estimates = estimates.unflatten(0, sums.shape[:2])  # (B, G, segments, H/G)
         scores = (estimates.log() + sums_offset).mT.flatten(1, 2)
         return -scores if self.ablation == "bottom" else scores
 

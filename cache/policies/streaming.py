@@ -80,10 +80,11 @@ class Streaming(Policy):
 
     def _attend_in_two_parts(self, step: Step, window: int) -> Tensor:
         """A fused kernel takes one query, so the sinks and the window get a call each, and the results are merged."""
-        queries, keys = step.rope.positions, step.positions
+        queries = step.rope.positions
+        keys = step.positions[:, :1]  # all heads keep the same tokens, so one mask serves them
         is_sink = keys < self.sinks
         is_recent = queries[:, None, -1:] - keys < window
-        step.read_mask = ((keys >= 0) & (is_sink | is_recent))[:, :1]
+        step.read_mask = (keys >= 0) & (is_sink | is_recent)
 
         kv = step.read()
         attend_with_lse = step.rope.kernels.attend_with_lse

@@ -38,16 +38,16 @@ class SweepOptions(DataOptions):
 
     caches: tuple[str, ...] = ()
     """The methods: names, or your own policy or codec as file.py:Class, each with any options, as in
-    snapkv,allocation=adaptive,kv_bits=4. Default: streaming, snapkv, h2o, tova, keynorm, expected, kvzip and quest."""
+    snapkv,allocation=adaptive,kv_bits=4. Default: streaming, snapkv, h2o, expected, kvzip and quest."""
     budgets: tuple[str, ...] = ("0.125", "0.25")
     """How many tokens each method keeps or reads. A number below 1 is a share of the context."""
     tasks: tuple[str, ...] = ("needle", "perplexity", "kl")
     """Any of needle, multikey, multivalue, perplexity and kl, or a JSON Lines file whose records have a context, a
     question and answers."""
     length: int | None = None
-    """The tokens in a sample, including its question and answer. Default: 512, or the model's context if less."""
+    """The tokens in a sample, including its question and answer. Default: 384, or the model's context if less."""
     samples: int | None = None
-    """How many samples each task has. Default: 20, or all the records of a file."""
+    """How many samples each task has. Default: 20 for needles, 6 for perplexity and kl, and all of a file."""
     question: Literal["after", "before"] = "after"
     """Whether the question comes after the context is compressed, or before, so that a method can look at it."""
     seed: int = 0

@@ -20,7 +20,7 @@ from minigpt.model import Model
 log = logging.getLogger(__name__)
 
 Method = str | Policy | Codec
-DEFAULT_METHODS = ("streaming", "snapkv", "h2o", "tova", "keynorm", "expected", "kvzip", "quest")
+DEFAULT_METHODS = ("streaming", "snapkv", "h2o", "expected", "kvzip", "quest")
 OTHER_AMOUNTS = {"budget", "top_blocks", "target_tokens"}  # a method that is given one of these runs only once
 
 

@@ -23,7 +23,9 @@ from minigpt.report.terminal import with_progress
 
 log = logging.getLogger(__name__)
 
-DEFAULT_SAMPLES = 20
+DEFAULT_LENGTH = 384
+DEFAULT_NEEDLES = 20
+DEFAULT_PASSAGES = 6  # each gives many scored tokens, where a needle gives one answer
 BYTES_AT_ONCE = 1 << 30  # the caches that run side by side hold about this much at most
 
 
@@ -48,7 +50,7 @@ def sweep(
     is a share of the context. `question` says whether it comes after the context is compressed, or before.
     With `out`, the results are written to that folder, and trials that it already holds are not run again.
     """
-    length = min(512, model.config.max_seq_len) if length is None else length
+    length = min(DEFAULT_LENGTH, model.config.max_seq_len) if length is None else length
     _check_settings(model, caches, budgets, tasks, length, samples, question, seed)
     maker = SampleMaker(tokenizer, tokenizer.spellable(python_reference()) if text is None else text, length, seed)
     samples_of = {str(task): _samples(maker, str(task), samples, model) for task in tasks}
@@ -116,9 +118,9 @@ class _Runner:
 
 def _samples(maker: SampleMaker, task: str, count: int | None, model: Model) -> list[Sample]:
     if task in TEXT_TASKS:
-        return [maker.of_text(number) for number in range(count or DEFAULT_SAMPLES)]
+        return [maker.of_text(number) for number in range(count or DEFAULT_PASSAGES)]
     if task in NEEDLE_TASKS:
-        return [maker.with_needles(task, number) for number in range(count or DEFAULT_SAMPLES)]
+        return [maker.with_needles(task, number) for number in range(count or DEFAULT_NEEDLES)]
     path = Path(task).expanduser()
     known = ", ".join([*NEEDLE_TASKS, *TEXT_TASKS])
     require(path.is_file(), f"{task} is neither a task nor a file; choose from {known}, or name a JSON Lines file.")

@@ -31,6 +31,7 @@ class Trial:
     divergences: list[float] = field(default_factory=list)  # KL(full cache ‖ this one) at each scored token
 
 
+@torch.inference_mode()
 def run_trials(
     model: Model, tokenizer: Tokenizer, sample: Sample, caches: Sequence[Cache], sees_question: bool
 ) -> list[Trial]:
