@@ -11,7 +11,6 @@ from minigpt.cache.step import Step
 from minigpt.errors import require
 
 # Each layer calls an observer after attention and before eviction, with the slots that will survive (None for all).
-# KVzip evicts after the forward pass, and an observer then hears of the same step a second time.
 Observer = Callable[[Step, Tensor | None], None]
 
 
@@ -34,7 +33,7 @@ class Observed(Wrapper):
 
     def keep(self, step: Step) -> Tensor | None:
         survivors = self.inner.keep(step)
-        for observe in self.observers:
+        for observe in [] if step.decides_later else self.observers:
             observe(step, survivors)
         return survivors
 

@@ -12,6 +12,7 @@ from minigpt.cache.policies import POLICIES, PREFILLS
 from minigpt.cache.policy import Policy
 from minigpt.cache.saving import read_cache
 from minigpt.cache.scored import Scored
+from minigpt.cache.stores.codec import Codec
 from minigpt.config import Config
 from minigpt.errors import InputError, require, require_choice
 
@@ -29,6 +30,7 @@ def make_cache(model: CachedModel, policy: str | Policy, **options: Any) -> Cach
     if isinstance(policy, str):
         policy = _make_policy(model.config, policy, options)
     else:
+        require(not isinstance(policy, Codec), "That is a codec, and not a policy; give it as kv_codec.")
         require(isinstance(policy, Policy), f"{policy!r} is not a policy; give a name, or an instance: MyPolicy().")
         if isinstance(policy, Scored) and "allocation" in options:
             policy = replace(policy, allocation=options.pop("allocation"))

@@ -56,14 +56,15 @@ class Scored(Policy):
             step.state.clear()  # nothing will be scored again
         if not self.is_due(step.call):
             return None
+        is_kept = self.best_of_layer(self.ranking_scores(scores, step), step)
+        return self.survivors(is_kept, step)
 
-        scores = self.ranking_scores(scores, step)  # (B, sets, S)
+    def best_of_layer(self, scores: Tensor, step: Step) -> Tensor:
+        """(B, sets, S) scores -> a mask of the slots that stay."""
         budget = self.budget_of_layer(step.layer, step.config.n_layers, step.call.stop)
         if self.allocation == "adaptive":
-            (is_kept,) = allocation.best_of_all_heads([scores], [step.positions], budget, self.guaranteed)
-        else:
-            is_kept = allocation.best_of_each_head(scores, step.positions, budget)
-        return self.survivors(is_kept, step)
+            return allocation.best_of_all_heads([scores], [step.positions], budget, self.guaranteed)[0]
+        return allocation.best_of_each_head(scores, step.positions, budget)
 
     def is_due(self, call: Call) -> bool:
         """Whether this forward pass ends with an eviction. A turn is any pass of several tokens after the prompt."""

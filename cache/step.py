@@ -58,6 +58,7 @@ class Step:
     """The new tokens are already in the store. A policy reads from the store, and then says which slots to keep."""
 
     read_mask: Tensor | None = None  # (B, H or 1, S): set it if the last query saw only some of what was read
+    decides_later = False  # True while a policy puts off its eviction until the whole forward pass is over
 
     def __init__(self, cache: StepSource, query: Tensor, new: KV, rope: Rope, scale: float, expand: Expand | None):
         self.call = cache.call

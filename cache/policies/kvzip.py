@@ -40,19 +40,20 @@ class KVzip(Scored):
         return step.slot_state("highest weight")
 
     def keep(self, step: Step) -> Tensor | None:
-        """A layer asks twice: in the forward pass, when it is too early to say, and again from `_replay`."""
-        if "is kept" in step.notes:  # the layers have chosen together
+        """A layer asks twice. In the forward pass nothing is scored yet, so `_replay` has it ask again afterwards."""
+        if "is kept" in step.notes:
             return self.survivors(step.notes["is kept"], step)
-        if "is scored" in step.notes:
-            return super().keep(step)
-        if self.evict == "once" and (step.call.decoding or step.call.prompt_length <= self.budget):
-            return None
+        if self.evict == "turns" or (not step.call.decoding and step.call.prompt_length > self.budget):
+            self._prepare_replay(step)
+        return None
+
+    def _prepare_replay(self, step: Step) -> None:
         step.state.setdefault("ids", []).extend(step.call.ids.T.tolist())  # those that have not been replayed yet
         if self.is_due(step.call):
+            step.decides_later = True
             if self not in step.call.shared:
                 step.call.afterwards.append(partial(self._replay, step.call))
             step.call.shared.setdefault(self, []).append(step)
-        return None
 
     def _replay(self, call: Call, model: CachedModel, layers: Sequence[StepSource]) -> None:
         steps: list[Step] = call.shared.pop(self)
@@ -64,14 +65,15 @@ class KVzip(Scored):
                 highest = self.score(step)
                 highest.copy_(highest.maximum(replay[step.layer].highest_weights))
 
+        scores = [self.ranking_scores(self.score(step), step) for step in steps]
         if self.allocation == "global":
-            scores = [self.ranking_scores(self.score(step), step) for step in steps]
             positions = [step.positions for step in steps]
             masks = allocation.best_of_all_heads(scores, positions, self.budget, self.guaranteed)
-            for step, is_kept in zip(steps, masks, strict=True):
-                step.notes["is kept"] = is_kept
-        for step in steps:
-            step.notes["is scored"] = torch.tensor(True)
+        else:
+            masks = list(map(self.best_of_layer, scores, steps))
+        for step, is_kept in zip(steps, masks, strict=True):
+            step.notes["is kept"] = is_kept
+            step.decides_later = False
             del step.state["ids"]
             layers[step.layer].evict(step)
             if self.evict == "once":

@@ -48,7 +48,7 @@ class StoreChoice:
 
     def _warn_if_keys_are_lost(self, keys: Tensor) -> None:
         """A few very large channels can make the rounding error larger than an ordinary channel."""
-        if self.has_warned or self.codec is None:
+        if self.has_warned or self.codec is None or not keys.numel():
             return
         rounded = self.codec.decode(self.codec.encode(keys), keys.size(3))
         error = (rounded.float() - keys.float()).square().mean().sqrt()

@@ -34,7 +34,7 @@ class QuantisedStore:
     def append(self, kv: KV, positions: Tensor) -> None:
         self.packed.append(self._encode(kv), positions)
         if self.watch and self.appended < TOKENS_WATCHED:
-            self.watch(kv.key)
+            self.watch(kv.key[:, :, 0 if self.appended else 1 :])  # the first token is a sink, with unusual keys
         if self.appended:
             kv = self.exact.map(lambda old, new: torch.cat([old, new], dim=2), kv)
         self.exact = kv

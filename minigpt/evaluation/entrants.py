@@ -2,9 +2,9 @@
 
 import hashlib
 import inspect
-import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from minigpt.cache.cache import Cache
 from minigpt.cache.lookup import find_policy, import_place
 from minigpt.cache.policy import Policy
+from minigpt.cache.registry import CACHE_OPTIONS
 from minigpt.cache.stores.choice import CODECS
 from minigpt.cache.stores.codec import Codec
 from minigpt.errors import InputError, require
@@ -35,18 +36,15 @@ class Entrant:
         return model.new_cache(self.policy, **self.options)
 
     def identity(self, model: Model) -> str | None:
-        """Changes when the user edits their own class. None if its source can't be read, as in a notebook."""
+        """Changes when the user edits their own file. None for an instance of their class, whose code may be any."""
         cache = self.new_cache(model)
-        parts = [self.name, str(self.budget)]
+        is_by_name = isinstance(self.policy, str) and not isinstance(self.options.get("kv_codec"), Codec)
+        parts = [self.name, str(self.budget)] + ([] if is_by_name else [repr(self.policy), repr(self.options)])
         for each in (cache.policy, cache.store_choice.codec):
-            if each is None:
-                continue
-            if not isinstance(self.policy, str) or not type(each).__module__.startswith("minigpt."):
-                try:
-                    source = Path(inspect.getfile(type(each))).read_bytes()
-                except (OSError, TypeError):
+            if each is not None and not type(each).__module__.startswith("minigpt."):
+                if not is_by_name:
                     return None
-                parts += [repr(vars(each)), hashlib.sha256(source).hexdigest()]
+                parts.append(hashlib.sha256(Path(inspect.getfile(type(each))).read_bytes()).hexdigest())
         return " ".join(parts)
 
 
@@ -57,24 +55,19 @@ def entrants_of(model: Model, methods: Sequence[Method] | None, budgets: Sequenc
     """The full cache, random eviction, and then each method at each budget."""
     entrants = [FULL]
     for method in ["random", *(DEFAULT_METHODS if methods is None else methods)]:
-        try:
-            at_budgets = _at_budgets(_parsed(method), budgets)
-            for entrant in at_budgets:
+        for budget in budgets:
+            try:
+                entrant = _at_budget(_parsed(method), budget)
                 entrant.new_cache(model)
-        except InputError as error:
-            if methods is not None and method in methods:
-                raise InputError(f"{_name_of(method)}: {error}") from None
-            log.warning("Leaving out %s: %s", method, error)
-            continue
-        for entrant in at_budgets:
+            except InputError as error:
+                require(methods is None or method not in methods, f"{_name_of(method)}: {error}")
+                log.warning("Leaving out %s: %s", method, error)
+                continue
             if entrant not in entrants:
-                namesakes = sum(_is_namesake(entrant, other) for other in entrants)
-                entrants.append(replace(entrant, name=f"{entrant.name} ({namesakes + 1})") if namesakes else entrant)
+                is_taken = any((other.name, other.budget) == (entrant.name, entrant.budget) for other in entrants)
+                require(not is_taken, f"Two methods are both called {entrant.name}; rename one of the classes.")
+                entrants.append(entrant)
     return entrants
-
-
-def _is_namesake(entrant: Entrant, other: Entrant) -> bool:
-    return other.name.partition(" (")[0] == entrant.name and other.budget == entrant.budget
 
 
 def _parsed(method: Method) -> Entrant:
@@ -89,12 +82,10 @@ def _parsed(method: Method) -> Entrant:
     for setting in settings:
         option, _, text = setting.partition("=")
         require(text, f"{setting!r} is not an option; write it as name=value.")
-        try:
-            value = json.loads(text.lower())
-        except ValueError:
-            value = text
-        options[option.replace("-", "_")] = value
+        options[option.replace("-", "_")] = _value_of(text)
     if name in CODECS or _is_users_codec(name):
+        options = {"kv_bits" if option == "bits" else option: value for option, value in options.items()}
+        require(options.keys() <= set(CACHE_OPTIONS), "a codec's options are kv_bits and kv_tail; leave out others.")
         return Entrant(method, "full", {"kv_codec": name, **options})
     return Entrant(method, name, options)
 
@@ -105,20 +96,30 @@ def _is_users_codec(name: str) -> bool:
     return isinstance(found, type) and issubclass(found, Codec)
 
 
-def _at_budgets(entrant: Entrant, budgets: Sequence[int]) -> list[Entrant]:
+def _at_budget(entrant: Entrant, budget: int) -> Entrant:
     policy: Any = entrant.policy
     policy_class: Any = find_policy(policy) if isinstance(policy, str) else type(policy)
     takes_budget = is_dataclass(policy_class) and "budget" in policy_class.__dataclass_fields__
     if not takes_budget or entrant.options.keys() & OTHER_AMOUNTS:
-        return [replace(entrant, budget=entrant.options.get("budget"))]
+        return replace(entrant, budget=entrant.options.get("budget"))
     if isinstance(policy, str):
-        return [replace(entrant, options=entrant.options | {"budget": budget}, budget=budget) for budget in budgets]
-    return [replace(entrant, policy=replace(policy, budget=budget), budget=budget) for budget in budgets]
+        return replace(entrant, options=entrant.options | {"budget": budget}, budget=budget)
+    return replace(entrant, policy=replace(policy, budget=budget), budget=budget)
 
 
 def _name_of(method: object) -> str:
-    if isinstance(method, Codec):
-        return method.label()
-    if isinstance(method, Policy):
-        return ", ".join(part for part in method.label().split(", ") if not part.startswith("budget "))
-    return str(method)
+    """An instance is named by its class, and by the settings that are not the class's defaults."""
+    if not isinstance(method, Policy | Codec):
+        return str(method)
+    changed = {name: value for name, value in vars(method).items() if value != getattr(type(method), name, None)}
+    changed.pop("budget", None)
+    return ",".join([type(method).__name__, *(f"{name}={value}" for name, value in changed.items())])
+
+
+def _value_of(text: str) -> object:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean as mean
 from typing import NamedTuple
 
-import numpy as np
-
 Z = 1.96
-RESAMPLES = 2000
+T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # by the degrees of freedom
 
 
 class Estimate(NamedTuple):
@@ -17,19 +16,23 @@ class Estimate(NamedTuple):
 
 
 def of_shares(scores: Sequence[float]) -> Estimate:
-    """Wilson's interval, for scores from 0 to 1. Unlike a bootstrap, it stays wide when all samples agree."""
+    """Wilson's interval, for scores from 0 to 1. It stays wide when all samples agree."""
     count = len(scores)
-    mean = sum(scores) / count
+    share = mean(scores)
     pull = Z**2 / count
-    centre = (mean + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4) / (1 + pull)
-    return Estimate(mean, min(mean, max(0, centre - reach)), max(mean, min(1, centre + reach)))
+    centre = (share + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return Estimate(share, min(share, max(0.0, centre - reach)), max(share, min(1.0, centre + reach)))
 
 
 def of_passages(values: Sequence[Sequence[float]]) -> Estimate:
-    """A bootstrap over whole passages, whose tokens are not independent; or over the tokens, if there is only one."""
-    units = np.mean(values, axis=1) if len(values) > 1 else np.array(values[0])
-    means = np.random.default_rng(0).choice(units, (RESAMPLES, len(units))).mean(axis=1)
-    low, high = np.percentile(means, [2.5, 97.5]).tolist()
-    mean = float(units.mean())
-    return Estimate(mean, min(mean, low), max(mean, high))
+    """Student's t over whole passages, whose tokens are not independent; or over the tokens, if there is only one.
+
+    The values are losses or divergences, which are never negative.
+    """
+    units = [mean(each) for each in values] if len(values) > 1 else values[0]
+    freedom = len(units) - 1
+    t = T_FOR_FEW.get(freedom) or Z + 2.4 / freedom + 3 / freedom**2  # within 0.5% of the true quantile
+    middle = mean(units)
+    reach = t * math.sqrt(sum((unit - middle) ** 2 for unit in units) / freedom / len(units))
+    return Estimate(middle, max(0.0, middle - reach), middle + reach)

@@ -52,6 +52,7 @@ def sweep(
     """
     length = min(DEFAULT_LENGTH, model.config.max_seq_len) if length is None else length
     _check_settings(model, caches, budgets, tasks, length, samples, question, seed)
+    require(text is None or isinstance(text, str), "text must be the text itself; read your file first.")
     maker = SampleMaker(tokenizer, tokenizer.spellable(python_reference()) if text is None else text, length, seed)
     samples_of = {str(task): _samples(maker, str(task), samples, model) for task in tasks}
     contexts = [len(sample.context) for each in samples_of.values() for sample in each]
@@ -163,8 +164,10 @@ def _check_settings(
         is_list = isinstance(given, list | tuple | range) and len(given) > 0
         require(is_list, f"{name} is {given!r}; give a list of one or more.")
     for budget in budgets:
-        is_valid = isinstance(budget, int | float) and 0 < budget < 2**40 and (budget < 1 or budget == int(budget))
-        require(is_valid, f"A budget is {budget!r}; give a number of tokens, or a share of the context below 1.")
+        is_valid = isinstance(budget, int | float) and 0 < budget < 2**40 and (budget < 1 or budget == int(budget) > 1)
+        require(
+            is_valid, f"A budget is {budget!r}; give a number of tokens above 1, or a share of the context below 1."
+        )
     require_integer("length", length, low=8)
     context = model.config.max_seq_len
     require(length <= context, f"length is {length}, and the full cache holds only {context} tokens; lower --length.")

@@ -121,12 +121,14 @@ class SampleMaker:
 
     def _passage(self, tokens: int, rng: random.Random) -> list[int]:
         """So many tokens from a random place in the text, starting at a sentence if one starts near there."""
+        too_short = f"The text is too short for {self.length} tokens; give a longer text, or lower --length."
+        require(len(self.text) >= tokens, too_short)
         characters = CHARACTERS_PER_TOKEN * tokens
         start = rng.randrange(max(1, len(self.text) - characters))
         excerpt = self.text[start : start + 2 * characters]
         sentence_end = re.search(r"[.!?]\s+", excerpt[:tokens])
         (ids,) = self.tokenizer.encode_continuations([excerpt[sentence_end.end() if sentence_end else 0 :]])
-        require(len(ids) >= tokens, f"The text is too short for {self.length} tokens; give more, or lower --length.")
+        require(len(ids) >= tokens, too_short)
         skipped = rng.randrange(len(ids) - tokens + 1) if len(self.text) <= 2 * characters else 0
         return ids[skipped : skipped + tokens]  # in a short text, this is what makes the passages differ
 

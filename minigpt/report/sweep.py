@@ -50,7 +50,7 @@ class SweepResult:
             ranking = sorted(rows, key=lambda row: (row.cache != "full", -(row.budget or 0), sign * row.score))
             header = ["cache", "budget", "score", "95% interval", "stored", "tokens read"]
             table = Text.from_ansi(format_table(header, map(_cells, ranking))).plain.rstrip() + "\n"  # with no styles
-            tables.append(f"{one_line(self._title(task))}, over {rows[0].samples} samples\n{table}")
+            tables.append(f"{one_line(self._title(task))}, samples: {rows[0].samples}\n{table}")
             if task not in LOWER_IS_BETTER and rows[0].score == 0:
                 tables[-1] += "The full cache scores 0, so this task can't rank the methods on this model.\n"
         return "\n".join(tables)

@@ -11,7 +11,7 @@ from helpers import ATTENTIONS, ByLayer, assert_same, feed, tiny_model, tokens
 from minigpt.cache.batch import Batch, Span
 from minigpt.cache.policies.snapkv import SnapKV
 from minigpt.cache.policies.streaming import Streaming
-from minigpt.cache.stores import quantised
+from minigpt.cache.stores import grid
 from minigpt.checking.slow_cache import SlowCache
 from minigpt.kernels import reference
 from minigpt.kernels.inputs import KV, Visible
@@ -41,8 +41,8 @@ def test_a_quantised_store_unpacks_what_is_reported_as_read(name, options, monke
     model = tiny_model(n_layers=1, landmark_block=4 if name == "landmark" else 0)
     cache = model.new_cache(name, kv_bits=8, **options)
     feed(model, tokens(101), cache, [100, 1])
-    unpacked, unpack = [], quantised.unpack
-    monkeypatch.setattr(quantised, "unpack", lambda x, *rest: unpacked.append(x.size(2)) or unpack(x, *rest))
+    unpacked, unpack = [], grid.unpack
+    monkeypatch.setattr(grid, "unpack", lambda x, *rest: unpacked.append(x.size(2)) or unpack(x, *rest))
     model(tokens(1), cache)
     assert unpacked[-1] == cache.tokens_read <= 16
     assert max(unpacked) <= 25  # a new segment to summarise, or the landmarks

@@ -43,7 +43,7 @@ REFUSALS = {
     "infer --max-new-tokens 0": "at least 1",
     "infer --cache streaming --budget 0": "at least 1",
     "infer --budget 8": "not an option",
-    "infer --cache snapkv --sinks 2": "not an option",
+    "infer --cache quest --sinks 2": "not an option",
     "infer --prefill-budget 8": "not an option",
     "infer --mla-decode expanded": "option of MLA",
     "infer --chat --prompt Hello": "no chat template",

@@ -4,10 +4,6 @@ from minigpt.notebooks.solutions import scoring
 from wrong_answers import assert_checks_teach
 
 
-def slices_at_zero(scores, budget, sinks, recent):
-    return scoring.keep_best(scores, budget, sinks, recent or scores.size(1))
-
-
 def unpaired(first, second):
     return (first - second).mean() + torch.tensor([-2, 2]) * (first.var() + second.var()).sqrt() / len(first) ** 0.5
 
@@ -17,7 +13,7 @@ def test_the_checks_name_typical_mistakes():
         "keep_best": [
             (lambda scores, budget, sinks, recent: scoring.keep_best(scores, budget, 0, recent), "first `sinks`"),
             (lambda scores, budget, *kept: scoring.keep_best(scores, budget + sum(kept), *kept), "count towards"),
-            (slices_at_zero, "recent=0"),
+            (lambda scores, *sizes: scoring.keep_best(scores.zero_(), *sizes), "caller's scores"),
         ],
         "mean_received": [
             (lambda weights, heads: weights.sum(1).view(heads, 3, -1).mean(1), "the total"),

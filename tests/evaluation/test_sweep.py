@@ -83,7 +83,7 @@ def test_a_sweep_writes_its_results_beside_the_baselines(cli, tmp_path):
     names = ["full", "random", "h2o", "snapkv,allocation=adaptive", "turbo,kv_bits=2,kv_tail=0"]
     assert [(row["task"], row["cache"]) for row in rows] == [(t, name) for t in ("kl", "perplexity") for name in names]
     assert rows[0]["score"] == 0
-    assert all(0 < row["low"] <= row["score"] <= row["high"] for row in rows[1:])
+    assert all(0 <= row["low"] < row["score"] < row["high"] for row in rows[1:])
     assert all(row["cache_bytes"] < rows[0]["cache_bytes"] for row in rows[1:5])
     assert json.loads((tmp_path / "out/results.json").read_text())["rows"] == rows
     assert len(list(tmp_path.glob("out/*.png"))) == 2
@@ -146,4 +146,4 @@ def test_bad_input_is_refused_before_anything_is_written(cli, tmp_path, monkeypa
 def test_intervals_match_known_values():
     assert intervals.of_shares([1] * 20) == pytest.approx((1, 0.839, 1), abs=1e-3)
     assert intervals.of_shares([1, 0] * 10) == pytest.approx((0.5, 0.299, 0.701), abs=1e-3)
-    assert intervals.of_passages([[0, 0], [1, 1]] * 50) == pytest.approx((0.5, 0.4, 0.6), abs=0.015)
+    assert intervals.of_passages([[2, 4], [5, 5]] * 3) == pytest.approx((4, 2.85, 5.15), abs=0.01)

@@ -101,11 +101,11 @@ def test_a_zoo_model_gives_its_released_logits(name, released):
     assert logits[0, -1, :8].tolist() == pytest.approx(released, abs=1e-9)
 
 
-@pytest.mark.parametrize("name", ["streaming", "radar-8-bits", "padded"])
-def test_a_format_1_cache_continues_as_it_did(name):
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("cache-format-*/*.safetensors")), ids=lambda path: path.stem)
+def test_a_saved_cache_continues_as_it_did(path):
     model, _ = minigpt.load(FIXTURES / "format-1/run")
-    cache = model.load_cache(FIXTURES / f"cache-format-1/{name}.safetensors")
-    expected = torch.tensor(json.loads((FIXTURES / "cache-format-1/expected.json").read_text())[name])
+    cache = model.load_cache(path)
+    expected = torch.tensor(json.loads((path.parent / "expected.json").read_text())[path.stem])
     assert_same(model(torch.ones(len(expected), 1, dtype=torch.long), cache)[:, -1, :8], expected, 1e-4)
 
 

@@ -25,10 +25,11 @@ def keep_best(answer: Callable[..., Any]) -> None:
         expect(result.size(1) != 10 + sinks + recent, "the sinks and the recent tokens count towards the budget.")
         expect(result.shape == (2, 10), f"the result should have shape (2, 10), and yours has {tuple(result.shape)}.")
         for slots, row in zip(result.tolist(), scores.tolist(), strict=True):
+            expect(recent or set(range(sinks)) <= set(slots), "with recent=0 you protect every token. Mind `-0:`.")
             expect(set(range(sinks)) <= set(slots), "the first `sinks` tokens must stay, whatever they score.")
             expect(set(range(30 - recent, 30)) <= set(slots), "the last `recent` tokens must stay too.")
             best = sorted(range(sinks, 30 - recent), key=row.__getitem__)[-(10 - sinks - recent) :]
-            when = "" if sinks and recent else f" That fails with sinks={sinks} and recent={recent}; mind a slice at 0."
+            when = "" if recent else " With recent=0 they don't. Mind `-0:`."
             expect(set(best) <= set(slots), f"the other places should go to each head's highest scores.{when}")
             expect(slots == sorted(slots), "give each head's slots in rising order.")
 
