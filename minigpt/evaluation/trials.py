@@ -22,7 +22,7 @@ from minigpt.model import Model
 
 @dataclass
 class Trial:
-    """How one cache did on one sample. The sizes are those of the first step that is scored."""
+    """How one cache did on one sample. The sizes are those of the first step that is scored, or decoded."""
 
     cache_bytes: int
     tokens_read: float
@@ -40,17 +40,19 @@ def run_trials(
         _prefill_all(model, sample.context, caches)
         return _score_text(model, sample.following, caches)
 
-    # The question's last token always comes alone, so that every token of the answer is decoded by the method.
-    *question, last_token = sample.following
     if sees_question:
-        _prefill_all(model, sample.context + question, caches)
+        logits = _prefill_all(model, sample.context + sample.following, caches)
     else:
+        # The question's last token comes alone, so that a method which reads chunks in full gets no free token.
         _prefill_all(model, sample.context, caches)
-        _feed(model, [question] * len(caches), caches)
-    return _answer(model, tokenizer, sample, last_token, caches)
+        _feed(model, [sample.following[:-1]] * len(caches), caches)
+        logits = _feed(model, [sample.following[-1:]] * len(caches), caches)
+    return _answer(model, tokenizer, sample, logits, caches)
 
 
-def _prefill_all(model: Model, ids: list[int], caches: Sequence[Cache]) -> None:
+def _prefill_all(model: Model, ids: list[int], caches: Sequence[Cache]) -> Tensor:
+    """Gives (caches, vocab_size) logits."""
+    own_logits = {}
     full, *others = caches
     sharing = [full]
     for cache in others:
@@ -58,15 +60,16 @@ def _prefill_all(model: Model, ids: list[int], caches: Sequence[Cache]) -> None:
         if is_dense and cache.chunk_size == full.chunk_size:
             sharing.append(cache)
         else:
-            prefill(model, ids, cache)
+            own_logits[cache] = prefill(model, ids, cache)
 
     for cache in sharing:
         cache.expect_prompt(len(ids))
     for chunk in torch.tensor([ids], device=model.device).split(full.chunk_size, dim=1):
         tape = Tape(full)
-        model(chunk, tape, last_only=True)
+        shared_logits = model(chunk, tape, last_only=True)[0, -1]
         for cache in sharing[1:]:
             tape.play(model, cache)
+    return torch.stack([own_logits.get(cache, shared_logits) for cache in caches])
 
 
 def _feed(model: Model, ids: Sequence[Sequence[int]], caches: Sequence[Cache]) -> Tensor:
@@ -87,19 +90,22 @@ def _score_text(model: Model, ids: list[int], caches: Sequence[Cache]) -> list[T
     return trials
 
 
-def _answer(model: Model, tokenizer: Tokenizer, sample: Sample, token: int, caches: Sequence[Cache]) -> list[Trial]:
-    """Decode greedily. An answer that already has full marks stops early."""
-    trials: list[Trial] = []
-    tokens = [[token] for _ in caches]
+def _answer(model: Model, tokenizer: Tokenizer, sample: Sample, logits: Tensor, caches: Sequence[Cache]) -> list[Trial]:
+    """Decode greedily from the (caches, vocab_size) logits. An answer that already has full marks stops early."""
+    trials = [Trial(cache.nbytes, cache.tokens_read) for cache in caches]
+    tokens: list[list[int]] = [[] for _ in caches]
     running = list(range(len(caches)))
-    for _ in range(sample.answer_tokens):
-        logits = _feed(model, [tokens[index][-1:] for index in running], [caches[index] for index in running])
-        trials = trials or [Trial(cache.nbytes, cache.tokens_read) for cache in caches]
+    for count in range(1, sample.answer_tokens + 1):
         for index, likeliest in zip(list(running), logits[:, : tokenizer.vocab_size].argmax(1).tolist(), strict=True):
             tokens[index].append(likeliest)
-            trials[index].answer = tokenizer.decode_continuation(tokens[index][1:])
+            trials[index].answer = tokenizer.decode_continuation(tokens[index])
             if likeliest in model.config.eos_token_ids or sample.score(trials[index].answer) == 1:
                 running.remove(index)
-        if not running:
+        if not running or count == sample.answer_tokens:
             break
+        is_first_decoding_step = not caches[running[0]].call.decoding
+        logits = _feed(model, [tokens[index][-1:] for index in running], [caches[index] for index in running])
+        for index in running if is_first_decoding_step else []:  # a prefill reads everything, under any method
+            trials[index].cache_bytes = caches[index].nbytes
+            trials[index].tokens_read = caches[index].tokens_read
     return trials

@@ -57,9 +57,10 @@ def test_the_question_comes_before_or_after_compression(sees_question, is_questi
     trial = run_trials(model, BYTES, sample, caches, sees_question)[1]
     assert trial.tokens_read == 32 + (len(sample.following) if is_question_on_top else 1)
 
-    cache, prompt = model.new_cache("snapkv", budget=32), sample.context + sample.following[:-1] * sees_question
-    minigpt.prefill(model, prompt, cache)
-    rest = (sample.context + sample.following)[len(prompt) :]
+    cache, prompt = model.new_cache("snapkv", budget=32), sample.context + sample.following * sees_question
+    if not sees_question:
+        minigpt.prefill(model, prompt, cache)
+    rest = prompt if sees_question else sample.following
     steps = minigpt.generate(model, rest, sample.answer_tokens, temperature=0, cache=cache)
     assert trial.answer == BYTES.decode_continuation([step.token for step in steps])
 
