@@ -168,6 +168,14 @@ class Cache(Measured):
     def observers(self, observers: Sequence[Observer]) -> None:
         self.observers[:] = observers
 
+    def unwatch(self, observer: Observer) -> None:
+        """Remove an observer. With none left, the layers run as if they had never been watched."""
+        self._observers = [each for each in self.observers if each != observer] or None
+        for layer in self.layers:
+            layer.policy = unobserved(layer.policy)
+        if self._observers:
+            self._watch(self._observers)
+
     # What generation and evaluation ask of it.
 
     def layers_by_sequence(self) -> list[list[LayerCache]]:

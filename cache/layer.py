@@ -50,7 +50,7 @@ class LayerCache:
         if survivors is not None:
             self._check_survivors(survivors)
             if survivors.size(2) < self.store.length or self.store.allows_unequal_heads:
-                self.last_eviction = self.call.stop
+                self.note_eviction()
         self.earlier_peak_nbytes = self.peak_nbytes
         if survivors is None or SLOT_STATE not in self.policy_state:
             self.store.keep(survivors)
@@ -58,6 +58,10 @@ class LayerCache:
         positions_before = self.store.positions.clone()
         self.store.keep(survivors)
         follow_tokens(self.policy_state, positions_before, self.store.positions)
+
+    def note_eviction(self) -> None:
+        self.last_eviction = self.call.stop
+        self.earlier_peak_nbytes = self.peak_nbytes
 
     def why_no_rewind(self, undone: Call) -> str | None:
         """Why the tokens from undone.start to undone.stop can't be forgotten without a trace, or None if they can."""

@@ -18,7 +18,7 @@ from minigpt.kernels.inputs import KV
 
 @dataclass(frozen=True)
 class StaticRule:
-    """A decoding step in a form that `--fast` can compile. The query reads every stored token."""
+    """A decoding step in a form that `--fast` can run as one piece. The query reads every stored token."""
 
     sinks: int = 0  # the first slots, which are read with a query at another position
     sink_query_stops_at: int | None = None  # that query's position goes no higher
@@ -100,7 +100,7 @@ class Policy:
         """Remove what those tokens added to `state`."""
 
     def static_rule(self) -> StaticRule | None:
-        """Its decoding step for `--fast`, or None if that can't be compiled."""
+        """Its decoding step for `--fast`, or None if it has no such form. `--fast` then calls `attend` and `keep`."""
         return None
 
     def compilable_rule(self) -> StaticRule | None:

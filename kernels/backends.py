@@ -10,8 +10,9 @@ from torch import Tensor
 
 from minigpt.config import Backend
 from minigpt.errors import require_choice
-from minigpt.kernels import linear, reference, sdpa
+from minigpt.kernels import linear, quantised, reference, sdpa
 from minigpt.kernels.inputs import KV, Ranges, Visible
+from minigpt.kernels.quantised import Quantised
 from minigpt.kernels.triton import setup as triton_setup
 
 
@@ -26,6 +27,7 @@ class Kernels:
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    quantised_linear: Callable[[Tensor, Quantised, Tensor | None], Tensor]
 
 
 REFERENCE = Kernels(
@@ -36,7 +38,18 @@ REFERENCE = Kernels(
     rms_norm=reference.rms_norm,
     rotate=reference.rotate,
     linear=reference.linear,
+    quantised_linear=quantised.linear,
 )
+
+
+def _quantised_linear(x: Tensor, weight: Quantised, bias: Tensor | None) -> Tensor:
+    """Rebuilding the weights for every token is slow, so a CPU runs our own product even without --fast."""
+    if not x.is_cpu:
+        return quantised.linear(x, weight, bias)
+    from minigpt.kernels.cpu import backend  # imported only now, because Numba takes a while to load
+
+    return backend.linear(x, weight, bias)
+
 
 SDPA = replace(
     REFERENCE,
@@ -47,6 +60,7 @@ SDPA = replace(
     rms_norm=sdpa.rms_norm,
     rotate=sdpa.rotate,
     linear=linear.linear,
+    quantised_linear=_quantised_linear,
 )
 
 

@@ -108,17 +108,23 @@ class Ranges(NamedTuple):
 
 def gather_slots(field: Tensor, slots: Tensor) -> Tensor:
     """Pick (B, X, n) slots of a (B, G, S, D) field -> (B, max(G, X), n, D). X may be 1, G or H."""
+    batch, kv_heads = field.shape[:2]
+    table, capacity = as_table(field)  # picking rows of one table is several times as fast as indexing three dimensions
+    rows = slots + _first_rows(batch, max(kv_heads, slots.size(1)), kv_heads, capacity, field.device)
+    return table.index_select(0, rows.flatten()).view(*rows.shape, field.size(3))
+
+
+def as_table(field: Tensor) -> tuple[Tensor, int]:
+    """A (B, G, S, D) field as a table with a row for each slot, and the number of rows from one head to the next.
+
+    That number may be above S, since a store's buffer has room to spare. Such a buffer is not copied.
+    """
     batch, kv_heads, length, width = field.shape
-    heads = max(kv_heads, slots.size(1))
-    capacity = field.stride(1) // width  # a store's buffer has room for more slots than it shows
+    capacity = field.stride(1) // width
     if field.stride() != (kv_heads * capacity * width, capacity * width, width, 1) or capacity < length:
         field = field.contiguous()
         capacity = length
-
-    # Picking rows of one table is several times as fast as indexing three dimensions.
-    table = field.as_strided(((batch * kv_heads - 1) * capacity + length, width), (width, 1))
-    rows = slots + _first_rows(batch, heads, kv_heads, capacity, field.device)
-    return table.index_select(0, rows.flatten()).view(*rows.shape, width)
+    return field.as_strided(((batch * kv_heads - 1) * capacity + length, width), (width, 1)), capacity
 
 
 @lru_cache(maxsize=64)

@@ -53,7 +53,7 @@ def _one_row(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _for_the_compiler(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Written as multiply and sum, the product compiles to one loop, which upcasts 16-bit weights as it reads."""
+    """Written as multiply and sum, the product compiles to one GPU kernel, which upcasts 16-bit weights as it reads."""
     precise = torch.promote_types(x.dtype, torch.float32)
     out = (x.to(precise).unsqueeze(-2) * weight.to(precise)).sum(dim=-1).to(x.dtype)
     return out if bias is None else out + bias

@@ -112,6 +112,13 @@ class GrowingStore:
         self.bytes_per_slot = sum(field[:, :, :1].nbytes for field in buffers.fields)
         self.values_per_token = values_per_token(buffers)
 
+    def arrays(self, room_for: int) -> tuple[Any, Any, Any]:
+        """NumPy views of the first row's keys, values and positions, with room for more tokens, for a CPU kernel."""
+        stop = self.length + room_for
+        if stop > self.capacity:
+            self.reallocate(self.buffers, capacity=stop + stop // 4 + 16)
+        return self.buffers.key.numpy()[0], self.buffers.values.numpy()[0], self.slot_positions.numpy()[0]
+
     def write(self, kv: KV, positions: Tensor, slots: Tensor) -> None:
         """Write to slots that are given as a tensor, as a compiled step must."""
         self.buffers.map(lambda buffer, new: buffer.index_copy_(2, slots, new), kv)

@@ -1,4 +1,4 @@
-"""Decoding and prefill, beside transformers in float32."""
+"""Decoding and prefill, beside transformers in float32 and llama.cpp."""
 
 import copy
 import inspect
@@ -7,10 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from minigpt.bench.llama_cpp import LlamaCppDecoder, export_for_peer
 from minigpt.bench.timing import bandwidth, matmul_rate, race, seconds
 from minigpt.cache.cache import Cache
 from minigpt.checkpoint.hub import Location
@@ -18,7 +21,6 @@ from minigpt.checkpoint.load import load
 from minigpt.checkpoint.native import CONFIG
 from minigpt.data.sources import python_reference
 from minigpt.data.tokenizer import Tokenizer
-from minigpt.generation.fast import can_compile
 from minigpt.generation.loop import generate, prefill
 from minigpt.generation.requests import require_request
 from minigpt.generation.steps import GenerationStep
@@ -87,24 +89,43 @@ def their_model(source: str, device: torch.device) -> Any:
 
 
 def bench_decode(
-    source: str, device: torch.device, lengths: list[int], tokens: int, repeats: int
+    source: str, device: torch.device, lengths: list[int], tokens: int, repeats: int, weight_bits: list[int]
 ) -> list[dict[str, Any]]:
-    (model, tokenizer), theirs = load(source, device=device), their_model(source, device)
-    compact = load(source, device=device, compact=True)[0] if can_compile() else None
-    ceiling, rows = bandwidth(device), []
-    for length in lengths:
-        ids = sample_ids(tokenizer, length)
-        decoders: dict[str, Any] = {"default": Decoder(model, ids, model.new_cache(), tokens)}
-        if compact:
-            decoders["fast"] = Decoder(compact, ids, compact.new_cache(), tokens, fast=True)
-        if theirs:
-            decoders = {"transformers": TheirDecoder(theirs, ids, tokens)} | decoders
-        for row in race(decoders, repeats):
-            weights = (compact if compact and row["name"] == "fast" else model).parameters()
-            traffic = sum(weight.nbytes for weight in weights) + decoders["default"].cache.nbytes
-            same = decoders[row["name"]].tokens == next(iter(decoders.values())).tokens
-            rows.append({"length": length, **row, "share": row["median"] * traffic / ceiling, "same_tokens": same})
+    """One row for each length and contender. With llama.cpp, ours also get their ratio to it at the same bits."""
+    model, tokenizer = load(source, device=device)
+    theirs = their_model(source, device)
+    fast_models = {16: load(source, device=device, compact=True)[0]}
+    fast_models |= {bits: load(source, device=device, weight_bits=bits)[0] for bits in weight_bits}
+    ceiling = bandwidth(device)
+    rows = []
+    with TemporaryDirectory() as folder:
+        files = export_for_peer(model, tokenizer, Path(folder), list(fast_models))
+        for length in lengths:
+            ids = sample_ids(tokenizer, length)
+            decoders: dict[str, Any] = {"default": Decoder(model, ids, model.new_cache(), tokens)}
+            cache_bytes = decoders["default"].cache.nbytes
+            traffic = dict.fromkeys(("transformers", "default"), _weight_bytes(model) + cache_bytes)
+            if theirs:
+                decoders = {"transformers": TheirDecoder(theirs, ids, tokens)} | decoders
+            peers = {}
+            for bits, each in fast_models.items():
+                name = "fast" if bits == 16 else f"fast, {bits} bits"
+                decoders[name] = Decoder(each, ids, each.new_cache(), tokens, fast=True)
+                traffic[name] = _weight_bytes(each) + cache_bytes
+                if files:
+                    peers[name] = f"llama.cpp {files[bits].stem}"
+                    decoders[peers[name]] = LlamaCppDecoder(files[bits], ids, tokens)
+                    traffic[peers[name]] = files[bits].stat().st_size + cache_bytes // 2  # its cache is float16
+            for row in race(decoders, repeats, peers=peers):
+                same = decoders[row["name"]].tokens == next(iter(decoders.values())).tokens
+                share = row["median"] * traffic[row["name"]] / ceiling
+                rows.append({"length": length, **row, "share": share, "same_tokens": same})
     return rows
+
+
+def _weight_bytes(model: Model) -> int:
+    """A quantised model's tied head is another parameter with the same memory."""
+    return sum({weight.data_ptr(): weight.nbytes for weight in model.parameters()}.values())
 
 
 def prefill_rate(model: Model, ids: list[int], new_cache: Callable[[], Cache]) -> float:

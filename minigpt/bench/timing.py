@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,16 @@ from minigpt.report.terminal import with_progress
 from minigpt.system.machine import synchronize
 
 
-def race(contenders: Mapping[str, Callable[[], float]], repeats: int, warm_up: bool = True) -> list[dict[str, Any]]:
+def race(
+    contenders: Mapping[str, Callable[[], float]],
+    repeats: int,
+    warm_up: bool = True,
+    peers: Mapping[str, str] | None = None,
+) -> list[dict[str, Any]]:
     """Call each contender once per round, and summarise the rates that it returns.
 
     They take turns, so that a busy moment on the machine slows all of them alike. The first is the baseline, and
-    each ratio compares two runs from the same round.
+    each ratio compares two runs from the same round. `peers` gives some contenders a second one to be compared with.
     """
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     first_turn = -1 if warm_up else 0  # turn -1 is not recorded
@@ -25,17 +31,18 @@ def race(contenders: Mapping[str, Callable[[], float]], repeats: int, warm_up: b
             rate = run()
             if turn >= 0:
                 rates[name].append(rate)
-    baseline = next(iter(rates.values()))
-    return [
-        {
-            "name": name,
-            "median": statistics.median(own),
-            "lowest": min(own),
-            "highest": max(own),
-            "ratio": statistics.median(rate / base for rate, base in zip(own, baseline, strict=True)),
-        }
-        for name, own in rates.items()
-    ]
+
+    def ratio(name: str, other: str) -> float:
+        return statistics.median(ours / theirs for ours, theirs in zip(rates[name], rates[other], strict=True))
+
+    rows = []
+    for name, own in rates.items():
+        row = {"name": name, "median": statistics.median(own), "lowest": min(own), "highest": max(own)}
+        row["ratio"] = ratio(name, next(iter(rates)))
+        if peers and name in peers:
+            row |= {"peer": peers[name], "peer_ratio": ratio(name, peers[name])}
+        rows.append(row)
+    return rows
 
 
 def seconds(call: Callable[[], object], device: torch.device) -> float:
@@ -48,8 +55,13 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
 
 def bandwidth(device: torch.device) -> float:
     """The peak memory bandwidth in bytes per second, from reading a block far larger than any hardware cache."""
-    block = torch.ones(1 << 27, device=device)
-    return block.nbytes / min(seconds(block.sum, device) for _ in range(10))
+    block = torch.ones(1 << 17, 1 << 10, device=device)
+    readers: list[Callable[[], object]] = [block.sum]
+    if device.type == "cpu":  # one stream for each core, as in PyTorch's sum, may not keep the memory busy
+        from minigpt.kernels.cpu import backend
+
+        readers.append(partial(backend.linear, block[:1], block))
+    return block.nbytes / min(seconds(reader, device) for reader in readers * 8)
 
 
 def matmul_rate(device: torch.device) -> float:

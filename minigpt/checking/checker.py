@@ -48,7 +48,7 @@ class Drift:
 class Checker:
     """Make it before generating, and call it on each step."""
 
-    def __init__(self, model: Model, prompt: Sequence[int], cache: Cache) -> None:
+    def __init__(self, model: Model, prompt: Sequence[int], cache: Cache, fast: bool = False) -> None:
         self.model = model
         self.ids = list(prompt)
         self.tolerance = TOLERANCE[model.dtype]
@@ -65,6 +65,11 @@ class Checker:
             self.slow.prompt_length = len(prompt)
             self.reference = "the method's slow reference" if self.checks_the_choice else "a replay of its choices"
             cache.observers.append(self._record)
+        self.cache = cache
+        # --fast leaves a watched cache to the ordinary code, which is not what we were asked to check. A step that a
+        # rule describes has no near ties, so after the prompt we need not watch it.
+        has_rules = all(policy.compilable_rule() for policy in self.policies) and not cache.store_choice.codec
+        self.watches_only_the_prompt = fast and has_rules and self.checks_the_choice
 
     @torch.no_grad()
     def __call__(self, step: GenerationStep) -> dict[str, float | None]:
@@ -104,3 +109,6 @@ class Checker:
                 recording.read = by_position(step.read_mask[0], step)
                 recording.earlier_outputs = output[:, :, :-1]  # a read mask describes only the last query
         self.recordings.setdefault(step.call.stop, {})[step.layer] = recording
+        is_end_of_prompt = step.call.ends_prompt and step.layer == len(self.policies) - 1 and not step.call.afterwards
+        if self.watches_only_the_prompt and is_end_of_prompt:
+            self.cache.unwatch(self._record)

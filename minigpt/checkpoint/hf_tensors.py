@@ -14,6 +14,7 @@ from minigpt.checkpoint.hub import weight_files
 from minigpt.checkpoint.weights import fill_weights, read_tensors
 from minigpt.config import Config
 from minigpt.errors import require
+from minigpt.kernels.quantised import Quantised
 from minigpt.model import Model
 
 Named = Iterable[tuple[str, Tensor]]
@@ -33,10 +34,21 @@ def fill_from_hf(model: Model, theirs: Mapping[str, Any], folder: Path) -> None:
     # A model with tied embeddings has no head of its own. If the file stores one anyway, it must be the same matrix.
     for _, head in read_tensors(paths, lambda name: name == HEAD and name in skipped):
         require(
-            torch.equal(head.to(model.head_weight), model.head_weight),
+            _is_the_embedding(head, model),
             f"{folder} has a surplus tensor, {HEAD}, which differs from the embedding that it is tied to; "
             "set tie_word_embeddings to false.",
         )
+
+
+def _is_the_embedding(head: Tensor, model: Model) -> bool:
+    embedding: Any = model.embed_tokens.weight
+    if isinstance(embedding, Tensor):
+        return torch.equal(head.to(embedding), embedding)
+    if head.shape != embedding.shape:
+        return False
+    rounded = Quantised.empty(head.size(0), head.size(1), 8, model.device)
+    rounded.copy_(head)
+    return rounded.codes.equal(embedding.codes)
 
 
 def _from_gpt2(tensors: Named) -> Iterator[tuple[str, Tensor]]:

@@ -11,7 +11,7 @@ from minigpt.checkpoint.hf_config import eos_ids, read_hf_config, with_defaults
 from minigpt.checkpoint.hf_tensors import fill_from_hf
 from minigpt.checkpoint.hub import Location, weight_files
 from minigpt.checkpoint.tokenizer_files import named_end_ids, read_tokenizer
-from minigpt.checkpoint.weights import empty_model, fill_weights, narrow_dtype, read_tensors
+from minigpt.checkpoint.weights import empty_model, empty_quantised_model, fill_weights, narrow_dtype, read_tensors
 from minigpt.config import Config, MLADecode
 from minigpt.data.tokenizer import Tokenizer
 from minigpt.errors import require
@@ -28,6 +28,7 @@ def load(
     dtype: str | torch.dtype = torch.float32,
     mla_decode: MLADecode | None = None,
     compact: bool = False,
+    weight_bits: int | None = None,
 ) -> tuple[Model, Tokenizer]:
     """Load a model, in eval mode, and its tokenizer. `source` is a zoo name, a folder or a Hugging Face Hub id.
 
@@ -35,7 +36,10 @@ def load(
 
     With `compact`, matrices that are stored in 16 bits stay in 16 bits, and are upcast to `dtype` when they are used.
     This loses no precision, and `generate(fast=True)` is fastest on such a model.
+
+    With `weight_bits` of 8 or 4, the matrices are rounded to that many bits, one at a time as they are read.
     """
+    require(weight_bits in (None, 8, 4), f"weight_bits is {weight_bits!r}; choose 8 or 4.")
     device = pick_device(device)
     is_auto = dtype == "auto"
     dtype = pick_dtype(torch.float32 if is_auto else dtype)
@@ -44,8 +48,11 @@ def load(
     folder = location.folder
     config = read_config(folder)
     config = replace(config, mla_decode=mla_decode or config.mla_decode)
-    require_memory(2 * count_parameters(config), "Even in 16 bits, the model", "Choose a smaller one.", device)
-    if not (is_auto or compact):
+    bits = weight_bits or 16
+    require_memory(
+        bits / 8 * count_parameters(config), f"Even in {bits} bits, the model", "Choose a smaller one.", device
+    )
+    if not (is_auto or compact or weight_bits):
         _check_memory(config, dtype, device)  # before the download
     location.fetch_the_rest()
 
@@ -58,8 +65,12 @@ def load(
     matrix_dtype = dtype
     if is_auto or (compact and dtype.itemsize > 2):
         matrix_dtype = narrow_dtype(folder / name for name in weight_files(folder)) or dtype
-    _check_memory(config, matrix_dtype, device)
-    model = empty_model(config, device, matrix_dtype if is_auto else dtype, matrix_dtype)
+    dtype = matrix_dtype if is_auto else dtype
+    if weight_bits:
+        model = empty_quantised_model(config, device, dtype, weight_bits)
+    else:
+        _check_memory(config, matrix_dtype, device)
+        model = empty_model(config, device, dtype, matrix_dtype)
 
     eos_token_ids = config.eos_token_ids
     if model_type is not None:

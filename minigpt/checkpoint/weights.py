@@ -5,14 +5,17 @@ A file uses Hugging Face's names, and stores each part of a fused projection (su
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from minigpt.config import Config
 from minigpt.errors import require
-from minigpt.layers import FusedLinear
+from minigpt.kernels.quantised import Quantised
+from minigpt.layers import FusedLinear, Linear
 from minigpt.model import Model, count_parameters
+from minigpt.quantised_layers import QuantisedEmbedding, QuantisedLinear, QuantisedModule
 from minigpt.system.machine import require_memory
 from minigpt.system.tensor_files import open_tensors
 
@@ -20,11 +23,16 @@ from minigpt.system.tensor_files import open_tensors
 def named_weights(model: Model) -> dict[str, Tensor]:
     """The model's weights under their names in a file. They are views, so copying into them changes the model."""
     model = _unwrapped(model)
-    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    weights: dict[str, Any] = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    for path, module in model.named_modules():
+        if isinstance(module, QuantisedModule):  # its codes and grids stand for one weight, and can be copied into
+            del weights[f"{path}.codes"], weights[f"{path}.grids"]
+            if not (path == "lm_head" and model.config.tie_embeddings):
+                weights[f"{path}.weight"] = module.weight
     for path, module in model.named_modules():
         if isinstance(module, FusedLinear):
             parent = path.rpartition(".")[0]
-            for kind, _ in module.whole.named_parameters():  # the weight, and the bias if there is one
+            for kind in ("weight",) if module.whole.bias is None else ("weight", "bias"):
                 parts = weights.pop(f"{path}.whole.{kind}").split(list(module.widths.values()))
                 for name, part in zip(module.widths, parts, strict=True):
                     weights[f"{parent}.{name}.{kind}"] = part
@@ -34,6 +42,10 @@ def named_weights(model: Model) -> dict[str, Tensor]:
 def require_standard_modules(model: Model) -> None:
     """Files hold a config and weights, but no code. Refuse a model that its config would not build again."""
     model = _unwrapped(model)
+    require(
+        not isinstance(model.embed_tokens, QuantisedModule),
+        "This model's weights were rounded as they were loaded, and can't be written; load it without weight_bits.",
+    )
     with torch.device("meta"):
         standard = dict(Model(model.config).named_modules())
     actual = dict(model.named_modules(remove_duplicate=False))
@@ -65,6 +77,29 @@ def empty_model(config: Config, device: torch.device, dtype: torch.dtype, matrix
         for name, p in model.named_parameters()
     }
     model.load_state_dict(blank, assign=True)
+    return model.eval()
+
+
+def empty_quantised_model(config: Config, device: torch.device, dtype: torch.dtype, bits: int) -> Model:
+    """The same with room for rounded weights. The full-size ones are never allocated."""
+    require_memory(
+        count_parameters(config) * (bits + 1) / 8, f"In {bits} bits, the model", "Choose a smaller one.", device
+    )
+    with torch.device("meta"):
+        model: Any = Model(config)
+    for path, module in list(model.named_modules()):
+        # Absorbed MLA multiplies by parts of kv_b_proj, and so needs it as it is.
+        if isinstance(module, Linear) and not path.endswith("kv_b_proj"):
+            weight = Quantised.empty(*module.weight.shape, 8 if path == "lm_head" else bits, device)
+            model.set_submodule(path, QuantisedLinear(weight, module.bias))
+    embedding = Quantised.empty(config.vocab_size, config.d_model, 8, device)  # 4 bits here would cost the most quality
+    model.embed_tokens = QuantisedEmbedding(embedding)
+    if config.tie_embeddings:
+        model.lm_head = QuantisedLinear(embedding)
+    blank = {
+        name: torch.empty(p.shape, device=device, dtype=dtype) for name, p in model.named_parameters() if p.is_meta
+    }
+    model.load_state_dict(blank, assign=True, strict=False)
     return model.eval()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from minigpt.cli.parsing import parse
 from minigpt.errors import require, require_integer, require_number
@@ -56,7 +56,7 @@ class PrefillOptions(BenchOptions):
 
 @dataclass(frozen=True)
 class DecodeOptions(PrefillOptions):
-    """Time decoding, with and without minigpt's fast path, against Hugging Face transformers in float32.
+    """Time decoding, with and without minigpt's fast path, against transformers, and llama.cpp if it is installed.
 
     Examples:
       minigpt bench decode
@@ -74,6 +74,8 @@ class DecodeOptions(PrefillOptions):
     """How many tokens are in the cache when decoding starts."""
     tokens: int = 32
     """How many tokens to decode per round."""
+    weight_bits: tuple[Literal[8, 4], ...] = (8, 4)
+    """Also time the fast path with its weights rounded to these bits. Give the flag alone for none."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,10 @@ def decode(args: Sequence[str], prog: str) -> None:
     require_integer("tokens", options.tokens, high=1 << 16)
     from minigpt.bench.inference import bench_decode
 
-    rows = bench_decode(options.model, options.checked_device(), options.lengths(), options.tokens, options.repeats)
+    device = options.checked_device()
+    rows = bench_decode(
+        options.model, device, options.lengths(), options.tokens, options.repeats, [*options.weight_bits]
+    )
     report(rows, "tokens/s", "of peak bandwidth", options.json)
 
 
@@ -123,8 +128,12 @@ def train(args: Sequence[str], prog: str) -> None:
 
 
 def report(rows: list[dict[str, Any]], unit: str, ceiling: str, as_json: bool) -> None:
+    import torch
+
+    from minigpt.system.machine import cpu_name
+
     if as_json:
-        print_json({"unit": unit, "rows": rows})
+        print_json({"unit": unit, "cpu": cpu_name(), "threads": torch.get_num_threads(), "rows": rows})
         return
 
     def cells(row: dict[str, Any]) -> list[object]:
@@ -132,9 +141,12 @@ def report(rows: list[dict[str, Any]], unit: str, ceiling: str, as_json: bool) -
         spread = f"{row['lowest']:,.1f} to {row['highest']:,.1f}"
         ratio = f"{row['ratio']:.2f}×"
         note = "" if row.get("same_tokens", True) else "its tokens differ from the baseline's"
+        if "peer" in row:
+            note = f"{row['peer_ratio']:.2f}× {row['peer']}" + (note and f"; {note}")
         if "val_losses" in row:
             losses = ", ".join(f"{loss:.3f}" for loss in row["val_losses"])
             note = f"{row['train_seconds']:.1f} s to a loss of {losses}"
         return [row["name"], row["length"], median, spread, ratio, f"{row['share']:.0%}", note]
 
     print_table(["", "length", unit, "range", "ratio", ceiling, ""], map(cells, rows))
+    print(f"\nCPU: {cpu_name()}, with {torch.get_num_threads()} threads.")

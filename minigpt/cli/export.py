@@ -1,4 +1,4 @@
-"""`minigpt export hf`."""
+"""`minigpt export hf` and `minigpt export gguf`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Literal
 from minigpt.cli.parsing import parse
 from minigpt.report.terminal import one_line
 from minigpt.system.files import require_vacant
+from minigpt.system.units import format_bytes
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,36 @@ def hf(args: Sequence[str], prog: str) -> None:
     model, tokenizer = load(options.model, dtype=options.dtype)
     architecture = export_hf(model, tokenizer, options.out)
     print(one_line(f"Wrote {options.out}, which transformers opens as {architecture}."))
+
+
+@dataclass(frozen=True)
+class GGUFOptions:
+    """Save a Llama-shaped model with a byte-level BPE tokenizer as a GGUF file, which llama.cpp runs.
+
+    Examples:
+      minigpt export gguf --model runs/book --out book.gguf
+      minigpt export gguf --model HuggingFaceTB/SmolLM2-135M-Instruct --out smol.gguf --weight-bits 8
+
+    Common flags:
+      --model MODEL     A model's folder or a Hugging Face Hub id.
+      --out FILE        The file to create.
+      --weight-bits N   32, 16, 8 or 4.
+    """
+
+    model: str
+    """A checkpoint's folder, a Hugging Face folder or a Hub id."""
+    out: Path
+    """The file to create."""
+    weight_bits: Literal[32, 16, 8, 4] = 32
+    """Store the matrices as llama.cpp's F32, F16, Q8_0 or Q4_0."""
+
+
+def gguf(args: Sequence[str], prog: str) -> None:
+    options = parse(GGUFOptions, args, prog)
+    from minigpt.checkpoint.gguf_export import export_gguf, require_new_file
+    from minigpt.checkpoint.load import load
+
+    require_new_file(options.out)
+    model, tokenizer = load(options.model, compact=True)
+    export_gguf(model, tokenizer, options.out, options.weight_bits)
+    print(one_line(f"Wrote {options.out}, of {format_bytes(options.out.stat().st_size)}."))

@@ -35,6 +35,7 @@ class InferOptions:
       --max-new-tokens N   How many tokens to generate.
       --cache NAME         Which tokens the cache keeps and reads: full, streaming, snapkv, ..., or file.py:Class.
       --budget N           How many tokens that is.
+      --fast               Decode with faster kernels. With --weight-bits 8, it is faster still.
       --check              Compare every step's logits with a slow reference.
       --step               Wait for a key after each token, and show what it attended to.
       --html FILE          Write a page on which you can explore the cache.
@@ -45,7 +46,7 @@ class InferOptions:
     step: bool = False
     """Wait for a key after each token, and show which tokens it kept and read. c continues to the end; q quits."""
     fast: bool = False
-    """Compile the decoding step. The first run waits for the compiler."""
+    """Decode with faster kernels. The first run waits some seconds while they are compiled."""
     html: Path | None = None
     """Write the cache inspector, a self-contained web page, to this file."""
     versus: str | None = None
@@ -123,7 +124,6 @@ def parse_options(args: Sequence[str], prog: str | None = None) -> InferOptions:
     if options.model_sampling:
         refuse_unused(args, dict.fromkeys(IMPLEMENTED, "--model-sampling sets it"))
     if options.html:
-        require(not options.fast, "The inspector can't see inside a compiled step; give --html or --fast, not both.")
         is_page = options.html.suffix.lower() in (".html", ".htm") or not options.html.exists()
         require(is_page and not options.html.is_dir(), f"{options.html} exists and is not a page; name a .html file.")
     options.input.text()  # a bad prompt is refused before the model is loaded

@@ -42,9 +42,9 @@ class Monitor:
         self.transcript = Transcript(tokenizer, prompt)
         self.table = TokenTable(model.config, model.dtype.itemsize, every_row=options.step)
         self.records: list[dict[str, Any]] = []
-        self.checker = Checker(model, prompt, cache) if options.check else None
+        self.checker = Checker(model, prompt, cache, options.fast) if options.check else None
         self.trace = Trace(model, tokenizer, prompt, cache) if options.html else None
-        self.recorder = Recorder(cache) if options.step and not (options.fast or options.text_only) else None
+        self.recorder = Recorder(cache) if options.step and not options.text_only else None
         self.is_pausing = options.step
         if options.step:
             self._explain_stepping()
@@ -149,4 +149,4 @@ class Monitor:
         if self.second_cache:
             require_request(self.model, [prompt], self.second_cache)
         if self.options.fast:
-            require_compilable(self.model, self.cache)
+            require_compilable(self.model)

@@ -39,23 +39,30 @@ class ModelOptions:
     """The device to run on: auto, cpu, cuda or mps."""
     dtype: Literal["float32", "bfloat16", "float16", "float64", "auto"] = "float32"
     """The precision of the weights, the activations and the cache. auto takes that of a 16-bit checkpoint."""
+    weight_bits: Literal[8, 4] | None = None
+    """Round the weights to this many bits as they are loaded. That saves memory and time, and costs some quality."""
 
     def load(self, compact: bool = False) -> "tuple[Model, Tokenizer]":
         from minigpt.checkpoint.load import load
-        from minigpt.system.machine import has_compiler
 
         if self.preset is None:
             require(
                 self.position is None and (self.attention is None or self.model is None),
                 "A trained model already has its attention and position; give those flags only with --preset.",
             )
-            compact = compact and has_compiler()  # without the compiler, 16-bit weights would only be slower
+            compact = compact and self.dtype == "float32"  # the fast product sums in float32
             source = zoo.MODELS / (self.attention or zoo.DEFAULT) if self.model is None else self.model
             model, tokenizer = load(
-                source, device=self.device, dtype=self.dtype, mla_decode=self.mla_decode, compact=compact
+                source,
+                device=self.device,
+                dtype=self.dtype,
+                mla_decode=self.mla_decode,
+                compact=compact,
+                weight_bits=self.weight_bits,
             )
         else:
             require(self.model is None, "Give --preset or --model, not both.")
+            require(self.weight_bits is None, "--weight-bits rounds a trained model's weights; give --model.")
             model, tokenizer = self._random_model(self.preset)
             model.name = f"{self.preset} (untrained)"
         return model.use_backend(self.backend), tokenizer

@@ -55,14 +55,14 @@ def generate(
 
     A cache that was used before is continued. It has not been fed its last sampled token, so begin `ids` with that.
     If generation is interrupted in the middle of a step, the cache is refused from then on.
-    With `fast`, the decoding step is compiled first; see fast.py.
+    With `fast`, decoding runs on faster kernels, which are compiled the first time; see fast.py.
     """
     sample = Sampler(temperature, top_k, top_p, min_p, seed, model.config.tokenizer_size)
     cache = model.new_cache() if cache is None else cache
     require_token_count(max_new_tokens)
     require_request(model, [ids], cache)  # here, because a generator would raise only once it is run
     if fast:
-        require_compilable(model, cache)
+        require_compilable(model)
     return _guarded(_steps(model, ids, max_new_tokens, sample, cache, fast), cache)
 
 

@@ -1,7 +1,8 @@
 """What this machine has: a device, memory, and a folder for files that can be made again."""
 
 import os
-import shutil
+import platform
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -45,10 +46,11 @@ def dtype_name(dtype: str | torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def has_compiler() -> bool:
-    """The C++ compiler that torch.compile will look for."""
-    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    return shutil.which(os.environ.get("CXX", default)) is not None
+def cpu_name() -> str:
+    """For a benchmark's report. On Linux, `platform` knows only the architecture."""
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.is_file() else None
+    return named[1] if named else platform.processor() or platform.machine()
 
 
 def synchronize(device: torch.device) -> None:

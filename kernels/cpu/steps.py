@@ -1,0 +1,79 @@
+"""The small steps between a block's products. Their twins are in reference.py and minigpt/layers.py.
+
+They do little arithmetic. But each product pushes everything else out of the CPU's caches, PyTorch's own code
+included, so a PyTorch operation here would cost many times what it does in a loop of its own.
+"""
+
+import numpy as np
+from numba import njit
+
+from minigpt.kernels.cpu.numbers import OPTIONS, exp
+from minigpt.kernels.cpu.product import Array
+
+
+@njit(**OPTIONS)
+def rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
+    """For each row of (rows, width) `x`. `out` may be `x` itself."""
+    for row in range(len(x)):
+        squares = np.float32(0)
+        for channel in range(x.shape[1]):
+            squares += x[row, channel] * x[row, channel]
+        factor = np.float32(1 / np.sqrt(squares / x.shape[1] + eps))
+        for channel in range(x.shape[1]):
+            out[row, channel] = x[row, channel] * factor * weight[channel]
+
+
+@njit(**OPTIONS)
+def swiglu(gate_and_up: Array, out: Array) -> None:
+    """out = silu(gate) × up, where each row of `gate_and_up` holds the two side by side."""
+    for row in range(len(out)):
+        gates = gate_and_up[row]
+        ups = gate_and_up[row, out.shape[1] :]
+        for channel in range(out.shape[1]):
+            gate = gates[channel]
+            small = exp(-abs(gate))  # this form of the sigmoid can't overflow
+            sigmoid = (small if gate < 0 else np.float32(1)) / (np.float32(1) + small)
+            out[row, channel] = gate * sigmoid * ups[channel]
+
+
+@njit(**OPTIONS)
+def rotate(heads: Array, cos: Array, sin: Array, scale: float, out: Array, first_slot: int) -> None:
+    """RoPE for the first heads of (T, all heads, D) `heads`, as many as (heads, slots, D) `out` has.
+
+    Token t goes to slot first_slot + t. `cos` and `sin` are (T, D), as `Rotary` holds them.
+    """
+    half = heads.shape[2] // 2
+    for token in range(len(heads)):
+        for head in range(len(out)):
+            x = heads[token, head]
+            rotated = out[head, first_slot + token]
+            for first in range(half):
+                second = first + half
+                rotated[first] = (x[first] * cos[token, first] + x[second] * sin[token, first]) * scale
+                rotated[second] = (x[second] * cos[token, second] + x[first] * sin[token, second]) * scale
+
+
+@njit(**OPTIONS)
+def append(
+    heads: Array, cos: Array, sin: Array, keys: Array, values: Array, positions: Array, slot: int, position: int
+) -> None:
+    """Write the new tokens into a store's buffers. The last 2G of `heads` are their keys, unrotated, and values."""
+    kv_heads = len(keys)
+    first_value = heads.shape[1] - kv_heads
+    rotate(heads[:, first_value - kv_heads :], cos, sin, 1.0, keys, slot)
+    for token in range(len(heads)):
+        for head in range(kv_heads):
+            positions[head, slot + token] = position + token
+            for channel in range(values.shape[2]):
+                values[head, slot + token, channel] = heads[token, first_value + head, channel]
+
+
+@njit(**OPTIONS)
+def move_slot(keys: Array, values: Array, positions: Array, source: int, target: int) -> None:
+    """Evict the token in slot `target`, by moving the one in `source` over it."""
+    for head in range(len(keys)):
+        for channel in range(keys.shape[2]):
+            keys[head, target, channel] = keys[head, source, channel]
+            values[head, target, channel] = values[head, source, channel]
+        positions[head, target] = positions[head, source]
+        positions[head, source] = -1

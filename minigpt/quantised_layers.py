@@ -1,0 +1,29 @@
+"""Projections and embeddings whose weights are stored in 8 or 4 bits. kernels/quantised.py has the formats."""
+
+import torch
+from torch import Tensor, nn
+
+from minigpt.kernels.quantised import Quantised
+from minigpt.layers import UsesKernels
+
+
+class QuantisedModule(UsesKernels):
+    def __init__(self, weight: Quantised, bias: nn.Parameter | None = None) -> None:
+        super().__init__()
+        self.codes = nn.Parameter(weight.codes, requires_grad=False)
+        self.grids = nn.Parameter(weight.grids, requires_grad=False)
+        self.bias = bias
+
+    @property
+    def weight(self) -> Quantised:
+        return Quantised(self.codes.data, self.grids.data)
+
+
+class QuantisedLinear(QuantisedModule):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.quantised_linear(x, self.weight, self.bias)
+
+
+class QuantisedEmbedding(QuantisedModule):
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.weight.rows(ids.flatten()).matrix(torch.float32).unflatten(0, ids.shape)
