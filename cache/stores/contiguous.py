@@ -16,6 +16,8 @@ class GrowingStore:
     has_empty_slots = False
     shrinks_after_call = False
     allows_unequal_heads = False
+    _arrays: tuple[Any, Any, Any]
+    _arrays_of: KV | None = None
 
     def __init__(self) -> None:
         self.buffers = KV(torch.empty(0, 0, 0, 0))  # (B, G, capacity, D) each
@@ -115,9 +117,12 @@ class GrowingStore:
     def arrays(self, room_for: int) -> tuple[Any, Any, Any]:
         """NumPy views of the first row's keys, values and positions, with room for more tokens, for a CPU kernel."""
         stop = self.length + room_for
-        if stop > self.capacity:
-            self.reallocate(self.buffers, capacity=stop + stop // 4 + 16)
-        return self.buffers.key.numpy()[0], self.buffers.values.numpy()[0], self.slot_positions.numpy()[0]
+        if self._arrays_of is not self.buffers or stop > self._arrays[2].shape[1]:  # making them takes a while
+            if stop > self.capacity:
+                self.reallocate(self.buffers, capacity=stop + stop // 4 + 16)
+            self._arrays = (self.buffers.key.numpy()[0], self.buffers.values.numpy()[0], self.slot_positions.numpy()[0])
+            self._arrays_of = self.buffers
+        return self._arrays
 
     def write(self, kv: KV, positions: Tensor, slots: Tensor) -> None:
         """Write to slots that are given as a tensor, as a compiled step must."""

@@ -13,13 +13,13 @@ import numpy as np
 from numba import njit, prange
 
 from minigpt.kernels.cpu.numbers import OPTIONS, exp
-from minigpt.kernels.cpu.product import Array, four_distant_rows, four_dots
+from minigpt.kernels.cpu.product import STREAMS, Array, eight_dots
 
 HIDDEN = np.float32(-1e30)  # the logit of a key that a query may not see
 
 
 @njit(parallel=True, **OPTIONS)
-def attend_splits(
+def attend(
     query: Array,  # (G, H/G × T, D + R), rotated and scaled
     sink_query: Array,  # the same as the first `sinks` slots see it, for StreamingLLM
     keys: Array,
@@ -30,11 +30,13 @@ def attend_splits(
     stop: int,
     sinks: int,
     tokens: int,
-    mixed: Array,  # (G, splits, H/G × T, Dv): for each split, Σ exp(logit − largest) × value,
-    largest: Array,  # (G, splits, H/G × T): the largest logit,
-    mass: Array,  # and Σ exp(logit − largest)
-) -> None:
-    kv_heads, splits, queries = largest.shape
+    splits: int,
+) -> Array:
+    """The (T, H × Dv) output."""
+    kv_heads, queries, _ = query.shape
+    largest = np.empty((kv_heads, splits, queries), np.float32)  # for each split: its largest logit,
+    mass = np.empty((kv_heads, splits, queries), np.float32)  # Σ exp(logit − largest),
+    mixed = np.empty((kv_heads, splits, queries, values.shape[1]), np.float32)  # and Σ exp(logit − largest) × value
     for task in prange(kv_heads * splits):
         head = np.int64(task) // splits
         split = np.int64(task) % splits
@@ -43,31 +45,29 @@ def attend_splits(
         row = head * capacity + first
 
         logits = np.zeros((queries, count), np.float32)
-        add_logits(query[head], 0, keys[row : row + count], logits)
+        own_sinks = max(0, min(sinks - first, count))
+        add_logits(sink_query[head], 0, keys[row : row + own_sinks], logits, 0)
+        add_logits(query[head], 0, keys[row + own_sinks : row + count], logits, own_sinks)
         if rope_keys.shape[1]:
-            add_logits(query[head], keys.shape[1], rope_keys[first : first + count], logits)
-        for slot in range(first, min(sinks, first + count)):
-            for index in range(queries):
-                logits[index, slot - first] = four_dots(keys, (row + slot - first, 0, 0, 0), sink_query[head, index])[0]
+            add_logits(query[head], keys.shape[1], rope_keys[first : first + count], logits, 0)
 
         for index in range(queries):
             visible = stop - (tokens - 1 - index % tokens) - first  # a query does not see the tokens after its own
             largest[head, split, index], mass[head, split, index] = softmax_terms(logits[index], visible)
         mix(logits, values[row : row + count], mixed[head, split])
+    return merge_splits(mixed, largest, mass, tokens)
 
 
 @njit(**OPTIONS)
-def add_logits(queries: Array, first_channel: int, keys: Array, logits: Array) -> None:
-    """logits += queries @ keysᵀ. It reads four streams of keys, as product.py does with weights."""
-    count = len(keys)
-    quarter = (count + 3) // 4
-    for first in range(quarter):
-        rows = four_distant_rows(first, quarter, count)
+def add_logits(queries: Array, first_channel: int, keys: Array, logits: Array, first_column: int) -> None:
+    """logits += queries @ keysᵀ. It reads eight streams of keys, as product.py does with weights."""
+    stride = (len(keys) + STREAMS - 1) // STREAMS
+    for first in range(stride):
         for index in range(len(queries)):
-            sums = four_dots(keys, rows, queries[index, first_channel:])
-            for stream in range(4):
-                if first + stream * quarter < count:
-                    logits[index, first + stream * quarter] += sums[stream]
+            sums = eight_dots(keys, first, stride, queries[index, first_channel:])
+            for stream in range(STREAMS):
+                if first + stream * stride < len(keys):
+                    logits[index, first_column + first + stream * stride] += sums[stream]
 
 
 @njit(**OPTIONS)
@@ -88,13 +88,16 @@ def softmax_terms(logits: Array, visible: int) -> tuple[Any, Any]:
 
 @njit(**OPTIONS)
 def mix(weights: Array, values: Array, out: Array) -> None:
-    """out = weights @ values."""
+    """out = weights @ values, from four streams of values."""
     count = len(values)
     quarter = (count + 3) // 4
     zero = np.float32(0)
     out[:] = 0
     for first in range(quarter):
-        a, b, c, d = four_distant_rows(first, quarter, count)
+        a = first
+        b = min(first + quarter, count - 1)
+        c = min(first + 2 * quarter, count - 1)
+        d = min(first + 3 * quarter, count - 1)
         for index in range(len(weights)):
             of_a = weights[index, a]
             of_b = weights[index, b] if first + quarter < count else zero  # a row that is read again counts once
@@ -106,14 +109,15 @@ def mix(weights: Array, values: Array, out: Array) -> None:
 
 
 @njit(**OPTIONS)
-def merge_splits(mixed: Array, largest: Array, mass: Array, out: Array) -> None:
-    """Bring the splits to one scale, add them up, and divide by the whole mass. `out` is (T, H × Dv)."""
+def merge_splits(mixed: Array, largest: Array, mass: Array, tokens: int) -> Array:
+    """Bring the splits to one scale, add them up, and divide by the whole mass."""
     kv_heads, splits, queries, width = mixed.shape
-    tokens = len(out)
-    out[:] = 0
+    out = np.zeros((tokens, kv_heads * queries // tokens * width), np.float32)
     for head in range(kv_heads):
         for index in range(queries):
-            overall = largest[head, :, index].max()
+            overall = HIDDEN
+            for split in range(splits):
+                overall = max(overall, largest[head, split, index])
             total = np.float32(0)
             for split in range(splits):
                 total += mass[head, split, index] * exp(largest[head, split, index] - overall)
@@ -123,3 +127,4 @@ def merge_splits(mixed: Array, largest: Array, mass: Array, out: Array) -> None:
                 share = exp(largest[head, split, index] - overall) / total
                 for channel in range(width):
                     target[channel] += share * mixed[head, split, index, channel]
+    return out

@@ -1,8 +1,8 @@
 """x @ Wᵀ for one row of x, or a few. This is most of a decoding step. Its twin is `reference.linear`.
 
 Each weight is read once and used once, so the speed is that of memory, and fewer bits per weight mean more speed.
-A core that follows one stream of addresses can't keep the memory busy, so each reads four distant rows at a time.
-Further rows of x find those four in the CPU's nearest cache, and cost only arithmetic.
+A core that follows one stream of addresses can't keep the memory busy, so each reads eight distant rows at a time.
+Further rows of x find those eight in the CPU's nearest cache, and cost only arithmetic.
 """
 
 from typing import Any
@@ -13,42 +13,39 @@ from numba import njit, prange
 from minigpt.kernels.cpu.numbers import OPTIONS, widen
 
 Array = Any  # a NumPy array
+STREAMS = 8
 
 
 @njit(parallel=True, **OPTIONS)
-def product(weight: Array, scale: Array, bias: Array, x: Array, out: Array, adds: bool) -> None:
-    """out = x @ weightᵀ × scale + bias, for (rows, inputs) x. With `adds`, that is added to what `out` holds.
+def product(weight: Array, scale: Array, bias: Array, x: Array, out: Array) -> None:
+    """out += x @ weightᵀ × scale + bias, for (rows, inputs) x.
 
     `weight` is (outputs, inputs) in float32, 16 bits or int8. `scale` and `bias` have a number for each output.
     """
     outputs = len(weight)
-    quarter = (outputs + 3) // 4
-    for first in prange(quarter):
-        rows = four_distant_rows(first, quarter, outputs)
+    stride = (outputs + STREAMS - 1) // STREAMS
+    for first in prange(stride):
         for token in range(len(x)):
-            sums = four_dots(weight, rows, x[token])
-            for index in range(4):
-                row = first + index * quarter
+            sums = eight_dots(weight, first, stride, x[token])
+            for stream in range(STREAMS):
+                row = first + stream * stride
                 if row < outputs:
-                    result = sums[index] * scale[row] + bias[row]
-                    out[token, row] = out[token, row] + result if adds else result
+                    out[token, row] += sums[stream] * scale[row] + bias[row]
 
 
 @njit(inline="always", **OPTIONS)
-def four_distant_rows(first: int, quarter: int, stop: int) -> tuple[int, int, int, int]:
-    """One row from each quarter. Where the quarters run past `stop`, the last row is read again."""
-    row = np.int64(first)
-    last = stop - 1
-    return int(row), min(row + quarter, last), min(row + 2 * quarter, last), min(row + 3 * quarter, last)
-
-
-@njit(inline="always", **OPTIONS)
-def four_dots(matrix: Array, rows: tuple[int, int, int, int], x: Array) -> tuple[Any, Any, Any, Any]:
-    """The products of `x` with four rows of `matrix`, summed in float32."""
-    a = b = c = d = np.float32(0)
+def eight_dots(matrix: Array, first: int, stride: int, x: Array) -> tuple[Any, ...]:
+    """The products of `x` with the rows first, first + stride, and so on. Past the end, the last row is read again."""
+    row: Any = np.int64(first)  # prange counts without a sign, and mixing the two kinds would give floats
+    last = len(matrix) - 1
+    a = b = c = d = e = f = g = h = np.float32(0)  # eight names, so that the sums stay in registers
     for column in range(matrix.shape[1]):
-        a += widen(matrix[rows[0], column]) * x[column]
-        b += widen(matrix[rows[1], column]) * x[column]
-        c += widen(matrix[rows[2], column]) * x[column]
-        d += widen(matrix[rows[3], column]) * x[column]
-    return a, b, c, d
+        a += widen(matrix[row, column]) * x[column]
+        b += widen(matrix[min(row + stride, last), column]) * x[column]
+        c += widen(matrix[min(row + 2 * stride, last), column]) * x[column]
+        d += widen(matrix[min(row + 3 * stride, last), column]) * x[column]
+        e += widen(matrix[min(row + 4 * stride, last), column]) * x[column]
+        f += widen(matrix[min(row + 5 * stride, last), column]) * x[column]
+        g += widen(matrix[min(row + 6 * stride, last), column]) * x[column]
+        h += widen(matrix[min(row + 7 * stride, last), column]) * x[column]
+    return a, b, c, d, e, f, g, h

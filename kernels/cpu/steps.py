@@ -1,8 +1,4 @@
-"""The small steps between a block's products. Their twins are in reference.py and minigpt/layers.py.
-
-They do little arithmetic. But each product pushes everything else out of the CPU's caches, PyTorch's own code
-included, so a PyTorch operation here would cost many times what it does in a loop of its own.
-"""
+"""The small steps between a block's products. Their twins are in reference.py and minigpt/layers.py."""
 
 import numpy as np
 from numba import njit
@@ -12,8 +8,9 @@ from minigpt.kernels.cpu.product import Array
 
 
 @njit(**OPTIONS)
-def rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
-    """For each row of (rows, width) `x`. `out` may be `x` itself."""
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    """For each row of (rows, width) `x`."""
+    out = np.empty(x.shape, np.float32)
     for row in range(len(x)):
         squares = np.float32(0)
         for channel in range(x.shape[1]):
@@ -21,11 +18,13 @@ def rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
         factor = np.float32(1 / np.sqrt(squares / x.shape[1] + eps))
         for channel in range(x.shape[1]):
             out[row, channel] = x[row, channel] * factor * weight[channel]
+    return out
 
 
 @njit(**OPTIONS)
-def swiglu(gate_and_up: Array, out: Array) -> None:
-    """out = silu(gate) × up, where each row of `gate_and_up` holds the two side by side."""
+def swiglu(gate_and_up: Array) -> Array:
+    """silu(gate) × up, where each row of `gate_and_up` holds the two side by side."""
+    out = np.empty((len(gate_and_up), gate_and_up.shape[1] // 2), np.float32)
     for row in range(len(out)):
         gates = gate_and_up[row]
         ups = gate_and_up[row, out.shape[1] :]
@@ -34,18 +33,19 @@ def swiglu(gate_and_up: Array, out: Array) -> None:
             small = exp(-abs(gate))  # this form of the sigmoid can't overflow
             sigmoid = (small if gate < 0 else np.float32(1)) / (np.float32(1) + small)
             out[row, channel] = gate * sigmoid * ups[channel]
+    return out
 
 
 @njit(**OPTIONS)
-def rotate(heads: Array, cos: Array, sin: Array, scale: float, out: Array, first_slot: int) -> None:
-    """RoPE for the first heads of (T, all heads, D) `heads`, as many as (heads, slots, D) `out` has.
+def rotate(heads: Array, first_head: int, cos: Array, sin: Array, scale: float, out: Array, first_slot: int) -> None:
+    """RoPE for some of the (T, all heads, D) `heads`: as many as (heads, slots, D) `out` has, from `first_head` on.
 
     Token t goes to slot first_slot + t. `cos` and `sin` are (T, D), as `Rotary` holds them.
     """
     half = heads.shape[2] // 2
     for token in range(len(heads)):
         for head in range(len(out)):
-            x = heads[token, head]
+            x = heads[token, first_head + head]
             rotated = out[head, first_slot + token]
             for first in range(half):
                 second = first + half
@@ -60,7 +60,7 @@ def append(
     """Write the new tokens into a store's buffers. The last 2G of `heads` are their keys, unrotated, and values."""
     kv_heads = len(keys)
     first_value = heads.shape[1] - kv_heads
-    rotate(heads[:, first_value - kv_heads :], cos, sin, 1.0, keys, slot)
+    rotate(heads, first_value - kv_heads, cos, sin, 1.0, keys, slot)
     for token in range(len(heads)):
         for head in range(kv_heads):
             positions[head, slot + token] = position + token

@@ -109,6 +109,6 @@ class Checker:
                 recording.read = by_position(step.read_mask[0], step)
                 recording.earlier_outputs = output[:, :, :-1]  # a read mask describes only the last query
         self.recordings.setdefault(step.call.stop, {})[step.layer] = recording
-        is_end_of_prompt = step.call.ends_prompt and step.layer == len(self.policies) - 1 and not step.call.afterwards
+        is_end_of_prompt = step.call.ends_prompt and step.layer == len(self.policies) - 1
         if self.watches_only_the_prompt and is_end_of_prompt:
             self.cache.unwatch(self._record)

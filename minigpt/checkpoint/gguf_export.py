@@ -47,7 +47,7 @@ def export_gguf(model: Model, tokenizer: Tokenizer, out: Path, weight_bits: int 
         _add_shape(writer, model.config)
         _add_tokenizer(writer, tokenizer, splitter, model.config)
 
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.n_layers)
+        names: Any = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.n_layers)
         for name, weight in named_weights(model).items():
             kind = gguf.GGMLQuantizationType[TYPES[_bits_of(name, weight, weight_bits)]]
             numbers = _in_their_order(name, weight, model.config).float().cpu().numpy()

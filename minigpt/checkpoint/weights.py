@@ -90,7 +90,8 @@ def empty_quantised_model(config: Config, device: torch.device, dtype: torch.dty
     for path, module in list(model.named_modules()):
         # Absorbed MLA multiplies by parts of kv_b_proj, and so needs it as it is.
         if isinstance(module, Linear) and not path.endswith("kv_b_proj"):
-            weight = Quantised.empty(*module.weight.shape, 8 if path == "lm_head" else bits, device)
+            outputs, inputs = module.weight.shape
+            weight = Quantised.empty(outputs, inputs, 8 if path == "lm_head" else bits, device)
             model.set_submodule(path, QuantisedLinear(weight, module.bias))
     embedding = Quantised.empty(config.vocab_size, config.d_model, 8, device)  # 4 bits here would cost the most quality
     model.embed_tokens = QuantisedEmbedding(embedding)

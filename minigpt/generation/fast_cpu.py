@@ -17,12 +17,12 @@ from minigpt.cache.interface import AttentionCache, CachedModel, ModelCache
 from minigpt.generation.fused import FusedBlock, can_fuse
 from minigpt.generation.fused_cache import FusedCaches
 from minigpt.kernels.backends import SDPA
-from minigpt.kernels.cpu.backend import attend, covers, linear
+from minigpt.kernels.cpu.backend import attend, covers, linear, rms_norm
 from minigpt.kernels.cpu.setup import threads
 from minigpt.layers import UsesKernels
 from minigpt.model import Model, run_blocks
 
-CPU = replace(SDPA, linear=linear, quantised_linear=linear, attend=attend)
+CPU = replace(SDPA, linear=linear, quantised_linear=linear, attend=attend, rms_norm=rms_norm)
 Module = TypeVar("Module", bound=nn.Module)
 
 

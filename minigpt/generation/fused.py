@@ -1,11 +1,7 @@
-"""A twin of `Block.forward` for a Llama's block, which calls the CPU kernels and never leaves NumPy between them.
-
-Read it beside minigpt/model.py. tests/generation/test_fast.py holds the two to the same logits.
-"""
+"""A Llama's block on the CPU kernels: its weights as arrays, and the three calls of kernels/cpu/block.py."""
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,9 +9,10 @@ from minigpt.attention.grouped import GroupedAttention
 from minigpt.attention.rope import Rotary
 from minigpt.cache.interface import AttentionCache
 from minigpt.generation.fused_cache import FusedCaches
-from minigpt.kernels.cpu.backend import Matrix, as_array
+from minigpt.kernels.cpu.block import finish_block, norm_and_project
+from minigpt.kernels.cpu.matrix import Matrix, as_array, matrix_of
 from minigpt.kernels.cpu.product import Array
-from minigpt.kernels.cpu.steps import rms_norm, swiglu
+from minigpt.kernels.cpu.steps import rms_norm
 from minigpt.kernels.inputs import KV
 from minigpt.layers import MLP, FusedLinear, Linear, RMSNorm
 from minigpt.model import Block
@@ -40,29 +37,21 @@ class FusedBlock:
     def __call__(self, x: Array, rope: Rotary, cache: AttentionCache, fused: FusedCaches) -> None:
         """Update the (tokens, C) residual stream `x` in place."""
         config = self.config
-        normed = np.empty_like(x)
-        rms_norm(x, self.input_norm, config.norm_eps, normed)
-        heads = self.qkv.times(normed).reshape(len(x), -1, config.head_dim)  # (T, H + 2G, D): queries, keys, values
+        heads = norm_and_project(x, self.input_norm, config.norm_eps, self.qkv)
+        heads = heads.reshape(len(x), -1, config.head_dim)  # (T, H + 2G, D): queries, keys and values
         if self.qk_norms:
             self._normalise_heads(heads)
         attended = fused.attend(heads, cache, self.scale)  # (T, H × D)
         if attended is None:
             attended = self._ask_the_cache(heads, rope, cache)
-        self.o.add_to(x, attended)
-
-        rms_norm(x, self.post_attention_norm, config.norm_eps, normed)
-        gate_and_up = self.gate_up.times(normed)
-        hidden = np.empty((len(x), self.down.inputs), np.float32)
-        swiglu(gate_and_up, hidden)
-        self.down.add_to(x, hidden)
+        finish_block(x, attended, self.o, self.post_attention_norm, config.norm_eps, self.gate_up, self.down)
 
     def _normalise_heads(self, heads: Array) -> None:
-        first_key = self.config.n_heads
+        queries = slice(self.config.n_heads)
+        keys = slice(queries.stop, queries.stop + self.config.n_kv_heads)
         for token in heads:
-            queries = token[:first_key]
-            keys = token[first_key : first_key + self.config.n_kv_heads]
-            rms_norm(queries, self.qk_norms[0], self.config.norm_eps, queries)
-            rms_norm(keys, self.qk_norms[1], self.config.norm_eps, keys)
+            token[queries] = rms_norm(token[queries], self.qk_norms[0], self.config.norm_eps)
+            token[keys] = rms_norm(token[keys], self.qk_norms[1], self.config.norm_eps)
 
     def _ask_the_cache(self, heads: Array, rope: Rotary, cache: AttentionCache) -> Array:
         """Any policy and any store work this way, in PyTorch."""
@@ -84,4 +73,4 @@ def can_fuse(block: Any) -> bool:
 
 
 def _matrix(linear: Linear | QuantisedLinear) -> Matrix:
-    return Matrix(linear.weight, linear.bias)
+    return matrix_of(linear.weight, linear.bias)

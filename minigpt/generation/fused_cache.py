@@ -14,9 +14,9 @@ from minigpt.cache.layer import LayerCache
 from minigpt.cache.policy import Policy, StaticRule
 from minigpt.cache.stores.contiguous import GrowingStore
 from minigpt.config import Config
-from minigpt.kernels.cpu.backend import NO_ROPE_KEYS, attend_arrays
+from minigpt.kernels.cpu.block import append_and_attend
 from minigpt.kernels.cpu.product import Array
-from minigpt.kernels.cpu.steps import append, move_slot, rotate
+from minigpt.kernels.cpu.steps import move_slot
 
 
 class FusedCaches:
@@ -24,7 +24,8 @@ class FusedCaches:
 
     def __init__(self, rope: Rotary, splits: int) -> None:
         self.config = rope.config
-        self.cos, self.sin = _angles(rope)
+        self.angles = np.concatenate([rope.cos.numpy()[0], rope.sin.numpy()[0]] * 2)  # see `append_and_attend`
+        self.sink_position: int | None = None  # that of the last two of those
         self.splits = splits
         self.rules: dict[int, StaticRule | None] = {}  # by the policy's id
         self.evicted: dict[int, int] = {}  # layers with the same policy evict the same slot
@@ -33,29 +34,29 @@ class FusedCaches:
         """(T, H + 2G, D) unrotated queries, keys and values -> (T, H × D); or None, if this cache has no twin."""
         if not isinstance(layer, LayerCache) or not isinstance(layer.store, GrowingStore):
             return None
-        tokens, _, width = heads.shape
+        tokens = len(heads)
         rule = self._rule(layer, tokens)
         if rule is None:
             return None
 
         store = layer.store
-        keys, values, positions = store.arrays(room_for=tokens)  # (G, capacity, D) twice, and (G, capacity)
-        append(heads, self.cos, self.sin, keys, values, positions, store.length, layer.call.start)
+        buffers = store.arrays(room_for=tokens)  # the keys, the values and the positions
+        slot = store.length
         store.length += tokens
-
-        query = sink_query = self._query(heads, self.cos, self.sin, scale, len(keys))
+        start = max(0, store.length - layer.window) if layer.window else 0
+        position = layer.call.start
         sinks = 0
-        if rule.sink_query_stops_at is not None and layer.call.start > rule.sink_query_stops_at:
+        if rule.sink_query_stops_at is not None and position > rule.sink_query_stops_at:
             sinks = rule.sinks
-            sink_query = self._query(heads, *_angles_at(self.config, rule.sink_query_stops_at), scale, len(keys))
-        slots = range(max(0, store.length - layer.window) if layer.window else 0, store.length)
-        tables = (keys.reshape(-1, width), values.reshape(-1, width), NO_ROPE_KEYS)
-        out = attend_arrays(query, sink_query, tables, keys.shape[1], slots, sinks, tokens, self.splits)
-        layer.last_read = len(slots)
+            if self.sink_position != rule.sink_query_stops_at:
+                self.sink_position = rule.sink_query_stops_at
+                self.angles[2:] = _angles_at(self.config, self.sink_position)
+        out = append_and_attend(heads, self.angles, *buffers, position, slot, start, sinks, scale, self.splits)
+        layer.last_read = store.length - start
 
         if rule.budget is not None and store.length > rule.budget:
             layer.note_eviction()
-            move_slot(keys, values, positions, store.length - 1, self._slot_to_evict(layer, rule))
+            move_slot(*buffers, store.length - 1, self._slot_to_evict(layer, rule))
             store.length -= 1
         return out
 
@@ -68,26 +69,16 @@ class FusedCaches:
         needs_a_mask = layer.window and (layer.last_eviction or tokens > 1)
         return None if needs_a_mask else self.rules[id(policy)]
 
-    def _query(self, heads: Array, cos: Array, sin: Array, scale: float, kv_heads: int) -> Array:
-        tokens, _, width = heads.shape
-        query = np.empty((self.config.n_heads, tokens, width), np.float32)
-        rotate(heads, cos, sin, scale, query, 0)
-        return query.reshape(kv_heads, -1, width)
-
     def _slot_to_evict(self, layer: LayerCache, rule: StaticRule) -> int:
         if id(layer.policy) not in self.evicted:
             assert rule.survivors is not None
             length = layer.store.length
             kept = rule.survivors(layer.store.positions[:, :1, :length])
-            (self.evicted[id(layer.policy)],) = np.flatnonzero(np.bincount(kept.flatten(), minlength=length) == 0)
+            self.evicted[id(layer.policy)] = int(kept.flatten().bincount(minlength=length).argmin())
         return self.evicted[id(layer.policy)]
 
 
-def _angles(rope: Rotary) -> tuple[Array, Array]:
-    """The (T, D) cosines and sines of the first row."""
-    return rope.cos.numpy()[0, 0], rope.sin.numpy()[0, 0]
-
-
 @lru_cache(maxsize=8)
-def _angles_at(config: Config, position: int) -> tuple[Array, Array]:
-    return _angles(Rotary.of(config, torch.tensor([[position]]), torch.float32))
+def _angles_at(config: Config, position: int) -> Array:
+    rope = Rotary.of(config, torch.tensor([[position]]), torch.float32)
+    return torch.cat([rope.cos[0], rope.sin[0]]).numpy()

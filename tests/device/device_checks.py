@@ -10,7 +10,7 @@ import torch
 
 from helpers import ATTENTIONS, TINY_RUN
 from minigpt.cache.policies import POLICIES, PREFILLS
-from minigpt.system.machine import has_compiler, pick_device
+from minigpt.system.machine import pick_device
 
 DEVICE = pick_device()
 # Longer than every budget below, so that tokens are evicted.
@@ -66,7 +66,6 @@ def test_training(cli, corpus, tmp_path, attention):
     assert loss == pytest.approx(cpu_loss, abs=0.1)  # a GPU trains in 16 bits
 
 
-@pytest.mark.skipif(not has_compiler(), reason="--fast needs a C++ compiler")
 @pytest.mark.parametrize(("attention", "cache"), [("gqa", "full"), ("mla", "streaming")])
 def test_fast(cli, attention, cache):
     outcome = check(cli, attention, "float32", "--fast", *CACHES[cache])

@@ -1,3 +1,5 @@
+"""--fast on a CPU, against the default path."""
+
 import runpy
 
 import pytest
@@ -5,91 +7,122 @@ import torch
 
 import minigpt
 from helpers import ATTENTIONS, ROOT, VARIANTS, ByLayer, assert_same, tiny_model, tokens
+from minigpt.cache.policies import POLICIES
 from minigpt.cache.policies.streaming import Streaming
 from minigpt.cache.policy import Full
 from minigpt.cli.infer import parse_options
-from minigpt.generation import fast
-
-CACHES = {"full": {}, "streaming": {"budget": 12}, "snapkv": {"budget": 12}, "window": {"budget": 12}}
-
-
-def run(model, name, count, is_fast, **options):
-    cache = model.new_cache(name, **CACHES[name], **options)
-    passes = []
-    hook = model.register_forward_hook(lambda *_: passes.append(1))
-    steps = list(minigpt.generate(model, tokens(20)[0].tolist(), count, seed=0, cache=cache, fast=is_fast))
-    hook.remove()
-    assert len(passes) == (1 if is_fast else count)  # after the prefill, the compiled step takes the model's place
-    return steps
+from minigpt.generation import fused_cache
+from minigpt.generation.fast_cpu import CPUDecoder
 
 
-def assert_same_steps(actual, expected, tolerance):
-    assert [step.figures() for step in actual] == [step.figures() for step in expected]
-    assert_same(*(torch.stack([step.logits for step in steps]) for steps in (actual, expected)), tolerance)
+def assert_fast_is_default(model, tolerance=2e-4, count=40, **options):
+    runs = []
+    for is_fast in (True, False):
+        cache = model.new_cache(**options)
+        steps = list(minigpt.generate(model, tokens(20)[0].tolist(), count, seed=0, cache=cache, fast=is_fast))
+        runs.append(([step.figures() for step in steps], cache.peak_nbytes, torch.stack([s.logits for s in steps])))
+    assert runs[0][:2] == runs[1][:2]
+    assert_same(runs[0][2], runs[1][2], tolerance)
+    assert model.backend == "sdpa" and model.layers[0].mlp.down_proj.kernels is model.kernels
+
+
+@pytest.fixture
+def fused_steps(monkeypatch):
+    """One item for each time that a layer's attention ran in the store's own buffers."""
+    calls, append = [], fused_cache.append_and_attend
+    monkeypatch.setattr(fused_cache, "append_and_attend", lambda *args: calls.append(1) or append(*args))
+    return calls
 
 
 @pytest.mark.parametrize(("attention", "position"), VARIANTS)
+def test_every_attention_and_position(attention, position):
+    assert_fast_is_default(tiny_model(attention, position, torch.float32), count=9)
+
+
+@pytest.mark.parametrize("name", ["full", "window", "streaming", "snapkv", "expected"])
 @pytest.mark.parametrize("store", ["growing", "fixed"])
-def test_the_static_step_equals_the_default_path(attention, position, store, monkeypatch):
-    monkeypatch.setattr(fast, "BUCKET", 8)
-    monkeypatch.setattr("minigpt.generation.fast.can_compile", lambda: True)
-    model = tiny_model(attention, position)
-    for name in CACHES.keys() - ({"streaming"} if position == "learned" else set()):
-        with torch.compiler.set_stance("force_eager"):
-            steps = run(model, name, 14, True, store=store)
-        assert_same_steps(steps, run(model, name, 14, False), 1e-9)
+def test_a_policy_with_a_rule_runs_fused(name, store, fused_steps):
+    options = {} if name == "full" else {"budget": 24 if name == "streaming" else 12}
+    assert_fast_is_default(tiny_model(dtype=torch.float32), policy=name, store=store, **options)
+    assert len(fused_steps) == 2 * 40  # two layers; the warm-up takes the place of the prefill's token
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("attention", ATTENTIONS)
-def test_the_compiled_step_equals_the_default_path_and_compiles_once(attention, tmp_path, caplog):
-    minigpt.save(tiny_model(attention, max_seq_len=512).bfloat16(), minigpt.Tokenizer.of_characters("ab"), tmp_path)
-    model, compact = (minigpt.load(tmp_path, compact=each)[0] for each in (False, True))
-    assert compact.head_weight.dtype == torch.bfloat16
-    for name in ("full", "streaming", "snapkv"):
-        run(compact, name, 2, True)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            steps = run(compact, name, 250, True)  # through two growths of the buffers
-        assert_same_steps(steps, run(model, name, 250, False), 1e-3)
-    assert "default path" not in caplog.text
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ({"qk_norm": True, "attention_bias": "qkv"}, {}),
+        ({"bias": True, "tie_embeddings": True, "head_dim": 10}, {}),
+        ({"sliding_window": 7}, {}),
+        ({"sliding_window": 7}, {"policy": "snapkv", "budget": 12}),
+        ({"sliding_window": 9}, {"policy": "window", "budget": 12}),
+        ({"rope_scaling": {"kind": "yarn", "factor": 2, "gain": 1.3}}, {"policy": "streaming", "budget": 8}),
+        ({}, {"policy": "streaming", "budget": 8, "shift": False}),
+        ({}, {"policy": ByLayer((Streaming(8), Full()))}),
+        ({"style": "gpt"}, {}),
+        ({"landmark_block": 4}, {}),
+        ({"attention": "mla", "mla_decode": "expanded"}, {}),
+        ({"dtype": torch.float64}, {"kv_bits": 4}),
+    ],
+    ids=str,
+)
+def test_nothing_is_refused(shape, options):
+    assert_fast_is_default(tiny_model(**{"dtype": torch.float32} | shape), count=12, **options)
 
 
-def test_without_a_compiler_it_says_so_and_runs_the_default_path(cli, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    outcome = cli("infer", "--max-new-tokens", 5, "--fast", "--check", "--json")
-    assert "C++ compiler" in outcome.err
-    assert outcome.json["token_ids"] == cli("infer", "--max-new-tokens", 5, "--json").json["token_ids"]
-
-
-def test_layers_with_different_policies_are_compiled_too(monkeypatch):
-    monkeypatch.setattr(fast, "can_compile", lambda: True)
-    model, runs = tiny_model(n_layers=3), []
-    for is_fast in (True, False):
-        cache = model.new_cache(ByLayer((Streaming(24), Full(), Streaming(8))))
-        with torch.compiler.set_stance("force_eager"):
-            runs.append(list(minigpt.generate(model, tokens(20)[0].tolist(), 9, seed=0, cache=cache, fast=is_fast)))
-    assert_same_steps(*runs, 1e-9)
-
-
-def test_a_subclass_that_changes_a_method_is_not_compiled_as_its_parent():
+def test_a_subclass_and_a_changed_block_run_their_own_code(fused_steps):
     class KeepsEverything(Streaming):
         def keep(self, step):
             return None
 
-    model = tiny_model()
-    with pytest.raises(ValueError, match="KeepsEverything"):
-        minigpt.generate(model, [1], cache=model.new_cache(KeepsEverything()), fast=True)
+    model = tiny_model(dtype=torch.float32)
+    model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: 2 * out)
+    assert_fast_is_default(model, count=5, policy=KeepsEverything(budget=64))
+    assert len(fused_steps) == 1  # the warm-up's, in the other block
+
+
+@pytest.mark.parametrize("attention", ["gqa", "mla"])
+def test_a_few_tokens_at_once(attention):
+    model = tiny_model(attention, dtype=torch.float32)
+    decoder, cache = CPUDecoder(model), model.new_cache()
+    logits = torch.cat([decoder(part, cache) for part in tokens(80).split([3, 5, 1, 7, 60, 4], dim=1)], dim=1)
+    assert_same(logits, model(tokens(80)), 2e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_in_16_bits_give_the_logits_of_float32(dtype, tmp_path):
+    minigpt.save(tiny_model().to(dtype), minigpt.Tokenizer.of_characters("ab"), tmp_path)
+    model, compact = (minigpt.load(tmp_path, compact=each)[0] for each in (False, True))
+    assert compact.head_weight.dtype == dtype
+    assert_same(CPUDecoder(compact)(tokens(9), compact.new_cache()), model(tokens(9)), 2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention", ATTENTIONS)
+@pytest.mark.parametrize("name", POLICIES)
+def test_the_check_passes_for_every_attention_and_policy(cli, tmp_path, attention, name):
+    model = tiny_model(attention, dtype=torch.float32, landmark_block=4 * (name == "landmark"))
+    minigpt.save(model, minigpt.Tokenizer.of_characters(map(chr, range(48, 98))), tmp_path)
+    flags = ["--model", tmp_path, "--prompt", "".join(chr(48 + token) for token in tokens(40)[0].tolist())]
+    flags += ["--cache", name, *([] if name == "full" else ["--budget", 16])]
+    assert "Check passed" in cli("infer", *flags, "--max-new-tokens", 6, "--fast", "--check").out
 
 
 @pytest.mark.parametrize("script", ["infer.py", "minigpt infer"])
-def test_the_flag_reaches_the_compiled_step(script, cli, monkeypatch):
-    calls, step = [], fast.FastDecoder.__call__
-    monkeypatch.setattr(fast, "can_compile", lambda: True)
-    monkeypatch.setattr(fast.FastDecoder, "__call__", lambda *args: calls.append(1) or step(*args))
-    flags = ["--fast", "--check", "--max-new-tokens", "4"]
-    with torch.compiler.set_stance("force_eager"):
-        if script == "infer.py":
-            runpy.run_path(ROOT / script)["main"](parse_options(flags))
-        else:
-            assert cli("infer", *flags).status == 0
-    assert len(calls) == 3
+def test_the_check_looks_at_the_fused_step(script, cli, fused_steps):
+    flags = ["--fast", "--check", "--max-new-tokens", "12", "--cache", "streaming", "--budget", "8"]
+    if script == "infer.py":
+        runpy.run_path(ROOT / script)["main"](parse_options(flags))
+    else:
+        assert cli("infer", *flags).status == 0
+    assert len(fused_steps) == 4 * 12
+
+
+def test_the_check_fails_on_a_planted_bug(cli, monkeypatch):
+    monkeypatch.setattr(fused_cache.FusedCaches, "_slot_to_evict", lambda self, layer, rule: 5)
+    flags = ["--fast", "--check", "--max-new-tokens", 12, "--cache", "streaming", "--budget", 8]
+    assert cli("infer", *flags).refused("Check failed", status=1)
+
+
+def test_the_inspector_sees_inside_a_fast_run(cli, tmp_path):
+    out = cli("infer", "--fast", "--html", tmp_path / "a.html", "--max-new-tokens", 3, "--json").json
+    assert out["token_ids"] == cli("infer", "--max-new-tokens", 3, "--json").json["token_ids"]
