@@ -13,7 +13,7 @@ import numpy as np
 from numba import njit, prange
 
 from minigpt.kernels.cpu.numbers import OPTIONS, exp
-from minigpt.kernels.cpu.product import STREAMS, Array, eight_dots
+from minigpt.kernels.cpu.product import Array, prefetch_ahead, two_dots
 
 HIDDEN = np.float32(-1e30)  # the logit of a key that a query may not see
 
@@ -38,8 +38,8 @@ def attend(
     mass = np.empty((kv_heads, splits, queries), np.float32)  # Σ exp(logit − largest),
     mixed = np.empty((kv_heads, splits, queries, values.shape[1]), np.float32)  # and Σ exp(logit − largest) × value
     for task in prange(kv_heads * splits):
-        head = np.int64(task) // splits
-        split = np.int64(task) % splits
+        head: Any = np.int64(task) // splits
+        split: Any = np.int64(task) % splits
         first = start + (stop - start) * split // splits
         count = start + (stop - start) * (split + 1) // splits - first
         row = head * capacity + first
@@ -60,14 +60,14 @@ def attend(
 
 @njit(**OPTIONS)
 def add_logits(queries: Array, first_channel: int, keys: Array, logits: Array, first_column: int) -> None:
-    """logits += queries @ keysᵀ. It reads eight streams of keys, as product.py does with weights."""
-    stride = (len(keys) + STREAMS - 1) // STREAMS
-    for first in range(stride):
+    """logits += queries @ keysᵀ. It is product.py's loop, with the keys in place of the weights."""
+    for slot in range(0, len(keys), 2):
+        prefetch_ahead(keys, slot, 2)
         for index in range(len(queries)):
-            sums = eight_dots(keys, first, stride, queries[index, first_channel:])
-            for stream in range(STREAMS):
-                if first + stream * stride < len(keys):
-                    logits[index, first_column + first + stream * stride] += sums[stream]
+            first, second = two_dots(keys, slot, queries[index, first_channel:])
+            logits[index, first_column + slot] += first
+            if slot + 1 < len(keys):
+                logits[index, first_column + slot + 1] += second
 
 
 @njit(**OPTIONS)
@@ -88,24 +88,21 @@ def softmax_terms(logits: Array, visible: int) -> tuple[Any, Any]:
 
 @njit(**OPTIONS)
 def mix(weights: Array, values: Array, out: Array) -> None:
-    """out = weights @ values, from four streams of values."""
-    count = len(values)
-    quarter = (count + 3) // 4
-    zero = np.float32(0)
+    """out = weights @ values. Taking four slots at a time saves most of the loads and stores of `out`."""
     out[:] = 0
-    for first in range(quarter):
-        a = first
-        b = min(first + quarter, count - 1)
-        c = min(first + 2 * quarter, count - 1)
-        d = min(first + 3 * quarter, count - 1)
+    whole = len(values) - len(values) % 4
+    for slot in range(0, whole, 4):
+        prefetch_ahead(values, slot, 4)
         for index in range(len(weights)):
-            of_a = weights[index, a]
-            of_b = weights[index, b] if first + quarter < count else zero  # a row that is read again counts once
-            of_c = weights[index, c] if first + 2 * quarter < count else zero
-            of_d = weights[index, d] if first + 3 * quarter < count else zero
+            own = weights[index]
+            a, b, c, d = own[slot], own[slot + 1], own[slot + 2], own[slot + 3]
             for channel in range(values.shape[1]):
-                first_two = of_a * values[a, channel] + of_b * values[b, channel]
-                out[index, channel] += first_two + of_c * values[c, channel] + of_d * values[d, channel]
+                first_two = a * values[slot, channel] + b * values[slot + 1, channel]
+                out[index, channel] += first_two + c * values[slot + 2, channel] + d * values[slot + 3, channel]
+    for slot in range(whole, len(values)):
+        for index in range(len(weights)):
+            for channel in range(values.shape[1]):
+                out[index, channel] += weights[index, slot] * values[slot, channel]
 
 
 @njit(**OPTIONS)

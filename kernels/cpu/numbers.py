@@ -1,4 +1,4 @@
-"""What every CPU kernel uses: the compiler's options, reading a stored number as float32, and a fast exp.
+"""What every CPU kernel uses: the compiler's options, reading a stored number as float32, prefetching, and exp.
 
 Nothing here names an instruction set. Numba's compiler turns the loops into whatever vectors this CPU has.
 """
@@ -6,7 +6,9 @@ Nothing here names an instruction set. Numba's compiler turns the loops into wha
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 # A vectorised sum adds in another order, so the compiler must be allowed to reorder. Full `fastmath` would also let
@@ -22,6 +24,20 @@ def from_bits(typing_context: Any, bits: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(types.float32))
 
     return types.float32(types.uint32), generate
+
+
+@intrinsic
+def prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
+    """A hint that the byte at this offset will soon be read. It loads nothing itself, so it may point anywhere."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = cgutils.pointer_add(builder, data, arguments[1], cgutils.voidptr_t)
+        options = [cgutils.int32_t(each) for each in (0, 2, 1)]  # to read, into the second cache, as data
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in (address, *options)])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, *options])
+
+    return types.void(array, types.int64), generate
 
 
 def from_bfloat16(bits: Any) -> Any:

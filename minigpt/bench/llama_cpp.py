@@ -34,7 +34,7 @@ def export_for_peer(model: Model, tokenizer: Tokenizer, folder: Path, bits: list
 class LlamaCppDecoder:
     """Prefills once. Each call then decodes greedily from that prompt in a bare loop, and gives tokens per second."""
 
-    def __init__(self, path: Path, ids: list[int], tokens: int, flash_attention: bool = True) -> None:
+    def __init__(self, path: Path, ids: list[int], tokens: int) -> None:
         self.library = import_module("llama_cpp")
         threads = torch.get_num_threads()
         self.llama = self.library.Llama(
@@ -42,7 +42,7 @@ class LlamaCppDecoder:
             n_ctx=len(ids) + tokens + 1,
             n_threads=threads,
             n_threads_batch=threads,
-            flash_attn=flash_attention,
+            flash_attn=False,  # on our CPU it decodes faster without, at every length
             verbose=False,
         )
         self.ids = ids

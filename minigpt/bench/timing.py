@@ -57,7 +57,7 @@ def bandwidth(device: torch.device) -> float:
     """The peak memory bandwidth in bytes per second, from reading a block far larger than any hardware cache."""
     block = torch.ones(1 << 17, 1 << 10, device=device)
     readers: list[Callable[[], object]] = [block.sum]
-    if device.type == "cpu":  # one stream for each core, as in PyTorch's sum, may not keep the memory busy
+    if device.type == "cpu":  # without prefetching, PyTorch's sum may not keep the memory busy
         from minigpt.kernels.cpu import backend
 
         readers.append(partial(backend.linear, block[:1], block))
