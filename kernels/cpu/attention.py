@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
-from minigpt.kernels.cpu.numbers import OPTIONS, exp
-from minigpt.kernels.cpu.product import Array, prefetch_ahead, two_dots
+from minigpt.kernels.cpu.numbers import OPTIONS, exp, prefetch
+from minigpt.kernels.cpu.product import Array
 
 HIDDEN = np.float32(-1e30)  # the logit of a key that a query may not see
+CACHE_LINE = 64  # bytes that the memory sends at a time
+AHEAD = 8192  # bytes
 
 
 @njit(parallel=True, **OPTIONS)
@@ -60,7 +62,7 @@ def attend(
 
 @njit(**OPTIONS)
 def add_logits(queries: Array, first_channel: int, keys: Array, logits: Array, first_column: int) -> None:
-    """logits += queries @ keysᵀ. It is product.py's loop, with the keys in place of the weights."""
+    """logits += queries @ keysᵀ."""
     for slot in range(0, len(keys), 2):
         prefetch_ahead(keys, slot, 2)
         for index in range(len(queries)):
@@ -125,3 +127,22 @@ def merge_splits(mixed: Array, largest: Array, mass: Array, tokens: int) -> Arra
                 for channel in range(width):
                     target[channel] += share * mixed[head, split, index, channel]
     return out
+
+
+@njit(inline="always", **OPTIONS)
+def two_dots(matrix: Array, row: int, x: Array) -> tuple[Any, Any]:
+    """The products of `x` with a row and the next, summed in float32. Two rows share each load of x."""
+    next_row = min(row + 1, len(matrix) - 1)
+    first = second = np.float32(0)
+    for column in range(matrix.shape[1]):
+        first += matrix[row, column] * x[column]
+        second += matrix[next_row, column] * x[column]
+    return first, second
+
+
+@njit(inline="always", **OPTIONS)
+def prefetch_ahead(matrix: Array, row: int, rows: int) -> None:
+    """While these rows are in use, have the memory send as many bytes from further on."""
+    row_bytes = matrix.shape[1] * matrix.itemsize
+    for offset in range(row * row_bytes, (row + rows) * row_bytes, CACHE_LINE):
+        prefetch(matrix, offset + AHEAD)

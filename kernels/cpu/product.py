@@ -1,7 +1,7 @@
 """x @ Wᵀ for one row of x, or a few. This is most of a decoding step. Its twin is `reference.linear`.
 
 Each weight is read once and used once, so the speed is that of memory, and fewer bits per weight mean more speed.
-A core that waits until it needs a weight leaves the memory idle, so each asks for the weights some way ahead.
+A core that follows one stream of addresses may leave the memory idle, so each reads eight distant rows at a time.
 Further rows of x find the weights in the CPU's nearest cache, and cost only arithmetic.
 """
 
@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
-from minigpt.kernels.cpu.numbers import OPTIONS, prefetch, widen
+from minigpt.kernels.cpu.numbers import OPTIONS, widen
 
 Array = Any  # a NumPy array
-CACHE_LINE = 64  # bytes that the memory sends at a time
-AHEAD = 8192  # bytes
+STREAMS = 8
 
 
 @njit(parallel=True, **OPTIONS)
@@ -23,30 +22,30 @@ def product(weight: Array, scale: Array, bias: Array, x: Array, out: Array) -> N
 
     `weight` is (outputs, inputs) in float32, 16 bits or int8. `scale` and `bias` have a number for each output.
     """
-    for pair in prange((len(weight) + 1) // 2):
-        row: Any = 2 * np.int64(pair)  # prange counts without a sign, and mixing the two kinds would give floats
-        prefetch_ahead(weight, row, 2)
+    outputs = len(weight)
+    stride = (outputs + STREAMS - 1) // STREAMS
+    for first in prange(stride):
         for token in range(len(x)):
-            first, second = two_dots(weight, row, x[token])
-            out[token, row] += first * scale[row] + bias[row]
-            if row + 1 < len(weight):
-                out[token, row + 1] += second * scale[row + 1] + bias[row + 1]
+            sums = eight_dots(weight, first, stride, x[token])
+            for stream in range(STREAMS):
+                row = first + stream * stride
+                if row < outputs:
+                    out[token, row] += sums[stream] * scale[row] + bias[row]
 
 
 @njit(inline="always", **OPTIONS)
-def two_dots(matrix: Array, row: int, x: Array) -> tuple[Any, Any]:
-    """The products of `x` with a row and the next, summed in float32. Two rows share each load of x."""
-    next_row = min(row + 1, len(matrix) - 1)
-    first = second = np.float32(0)
+def eight_dots(matrix: Array, first: int, stride: int, x: Array) -> tuple[Any, ...]:
+    """The products of `x` with the rows first, first + stride, and so on. Past the end, the last row is read again."""
+    row: Any = np.int64(first)  # prange counts without a sign, and mixing the two kinds would give floats
+    last = len(matrix) - 1
+    a = b = c = d = e = f = g = h = np.float32(0)  # eight names, so that the sums stay in registers
     for column in range(matrix.shape[1]):
-        first += widen(matrix[row, column]) * x[column]
-        second += widen(matrix[next_row, column]) * x[column]
-    return first, second
-
-
-@njit(inline="always", **OPTIONS)
-def prefetch_ahead(matrix: Array, row: int, rows: int) -> None:
-    """While these rows are in use, have the memory send as many bytes from further on."""
-    row_bytes = matrix.shape[1] * matrix.itemsize
-    for offset in range(row * row_bytes, (row + rows) * row_bytes, CACHE_LINE):
-        prefetch(matrix, offset + AHEAD)
+        a += widen(matrix[row, column]) * x[column]
+        b += widen(matrix[min(row + stride, last), column]) * x[column]
+        c += widen(matrix[min(row + 2 * stride, last), column]) * x[column]
+        d += widen(matrix[min(row + 3 * stride, last), column]) * x[column]
+        e += widen(matrix[min(row + 4 * stride, last), column]) * x[column]
+        f += widen(matrix[min(row + 5 * stride, last), column]) * x[column]
+        g += widen(matrix[min(row + 6 * stride, last), column]) * x[column]
+        h += widen(matrix[min(row + 7 * stride, last), column]) * x[column]
+    return a, b, c, d, e, f, g, h
