@@ -8,11 +8,15 @@ docs/tour.md gives the debugger's commands, and the shapes to expect at each sto
 
 import sys
 
-from minigpt.cli.infer import InferOptions, parse_options
+from minigpt.cli.infer import InferOptions, parse_options, run
 from minigpt.cli.parsing import command
 
 
 def main(options: InferOptions) -> None:
+    if options.interactive or options.speculation.draft:
+        run(options)  # these have loops of their own, in minigpt/cli/chat.py and minigpt/generation/speculation.py
+        return
+
     # Imported here, so that --help doesn't wait for torch.
     import torch
 

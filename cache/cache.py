@@ -38,8 +38,9 @@ class Cache(Measured):
         config: Config,
         policy: Policy,
         *,
-        store: Literal["growing", "fixed"] = "growing",
+        store: Literal["growing", "fixed", "paged"] = "growing",
         capacity: int | None = None,
+        page_size: int | None = None,
         kv_bits: int | None = None,
         kv_codec: str | Codec | None = None,
         kv_tail: int | None = None,
@@ -49,7 +50,9 @@ class Cache(Measured):
         require_integer("chunk_size", chunk_size)
         self.config = config
         self.chunk_size = chunk_size
-        self.store_choice = StoreChoice.of(config, policy, store, capacity, make_codec(kv_codec, kv_bits), kv_tail)
+        self.store_choice = StoreChoice.of(
+            config, policy, store, capacity, page_size, make_codec(kv_codec, kv_bits), kv_tail
+        )
         self.policy: Policy = policy if prefill is None else replace(prefill, inner=policy)
         self.layer_policies = _policies_of_layers(self.policy, config)
         limits = [each.context(config) for each in self.layer_policies]
@@ -197,7 +200,19 @@ class Cache(Measured):
     @property
     def is_full(self) -> bool:
         """True if one more token would not fit."""
-        return any(each.seen == self.context or not each._has_room_for(1) for each in self._sequences)
+        return not self.fits(1)
+
+    def fits(self, tokens: int) -> bool:
+        for each in self._sequences:
+            if (self.context is not None and each.seen + tokens > self.context) or not each._has_room_for(tokens):
+                return False
+        return True
+
+    @property
+    def is_plain(self) -> bool:
+        """True if it keeps every token exactly, one in each slot, and nothing watches it."""
+        is_exact = all(layer.policy.is_exact for layer in self.layers) and not self.store_choice.codec
+        return is_exact and not self.config.landmark_block
 
     def next_chunk_size(self) -> int:
         """How many tokens a prefill should feed in its next call."""

@@ -120,6 +120,10 @@ class Policy:
         """If it reads tokens in whole segments, the positions at which those begin and end, for the inspector."""
         return None
 
+    def most_stored(self, prompt_length: int, length: int, chunk: int) -> int:
+        """The most tokens that a head holds on the way to `length`, if no call has more than `chunk`."""
+        return length
+
     def prefill_segment(self) -> int:
         """A prompt is fed in chunks that are multiples of this many tokens."""
         return 1

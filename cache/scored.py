@@ -168,6 +168,11 @@ class Scored(Policy):
     def static_rule(self) -> StaticRule | None:
         return StaticRule() if self.evict != "always" and not self.has_unequal_heads else None
 
+    def most_stored(self, prompt_length: int, length: int, chunk: int) -> int:
+        kept = self.budget if self.allocation == "uniform" else 2 * self.budget
+        later = 1 if self.evict == "always" else length - prompt_length
+        return min(length, max(prompt_length, kept + later))
+
     def warning_for(self, prompt_length: int) -> str | None:
         if prompt_length > self.budget:
             return None

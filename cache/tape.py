@@ -33,6 +33,17 @@ class Tape:
     def end(self) -> None:
         self.cache.end()
 
+    def part(self, tokens: slice, slots: slice) -> "Tape":
+        """The tape of some of its tokens, which took these of the layers' slots."""
+        part = Tape(self.cache)
+        part.ids = self.ids[:, tokens]
+        for layer in self.layers:
+            query, kv, rope, scale, expand = layer.arguments
+            own_kv = kv.slots(slots.start, slots.stop)
+            part.layers.append(RecordingLayer(layer.cache))
+            part.layers[-1].arguments = (query[:, :, slots], own_kv, rope.part(slice(None), slots), scale, expand)
+        return part
+
     @torch.no_grad()
     def play(self, model: CachedModel, cache: ModelCache) -> None:
         _, layers = cache.begin(model, self.ids)

@@ -11,7 +11,7 @@ from torch import Tensor
 from minigpt.config import Backend
 from minigpt.errors import require_choice
 from minigpt.kernels import linear, quantised, reference, sdpa
-from minigpt.kernels.inputs import KV, Ranges, Visible
+from minigpt.kernels.inputs import KV, Pages, Ranges, Visible
 from minigpt.kernels.quantised import Quantised
 from minigpt.kernels.triton import setup as triton_setup
 
@@ -24,6 +24,7 @@ class Kernels:
     attend: Callable[[Tensor, KV, float, Visible], Tensor]
     attend_with_lse: Callable[[Tensor, KV, float, Visible], tuple[Tensor, Tensor]]
     attend_ranges: Callable[[Tensor, KV, float, Ranges], Tensor]
+    attend_paged: Callable[[Tensor, KV, float, Pages], Tensor]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -35,6 +36,7 @@ REFERENCE = Kernels(
     attend=reference.attend_in_chunks,
     attend_with_lse=reference.attend_with_lse,
     attend_ranges=reference.attend_ranges,
+    attend_paged=reference.attend_paged,
     rms_norm=reference.rms_norm,
     rotate=reference.rotate,
     linear=reference.linear,
@@ -57,6 +59,7 @@ SDPA = replace(
     attend=sdpa.attend,
     attend_with_lse=sdpa.attend_with_lse,
     attend_ranges=sdpa.attend_ranges,
+    attend_paged=sdpa.attend_paged,
     rms_norm=sdpa.rms_norm,
     rotate=sdpa.rotate,
     linear=linear.linear,
@@ -74,6 +77,7 @@ def _triton() -> Kernels:
         attend=backend.attend,
         attend_with_lse=backend.attend_with_lse,
         attend_ranges=backend.attend_ranges,
+        attend_paged=backend.attend_paged,
         rms_norm=backend.rms_norm,
         rotate=backend.rotate,
     )

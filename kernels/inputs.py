@@ -4,7 +4,8 @@ Shapes here and throughout: B batch, T new tokens, S cached slots, H query heads
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -104,6 +105,45 @@ class Ranges(NamedTuple):
         range_of_place = torch.searchsorted(ends, places, right=True)
         offsets = self.starts - (ends - self.lengths)  # from a place in the list to its slot
         return places + offsets.gather(2, range_of_place)
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Where several sequences lie in a pool, whose fields are (1, G, pages × page_size, D)."""
+
+    tables: Tensor  # (B, most pages): each sequence's pages, in order
+    lengths: Tensor  # (B,)
+    page_size: int
+    longest: int
+
+    @classmethod
+    def of(cls, tables: list[list[int]], lengths: list[int], page_size: int, device: torch.device) -> "Pages":
+        most = max(map(len, tables))
+        padded = [table + table[:1] * (most - len(table)) for table in tables]
+        return cls(torch.tensor(padded, device=device), torch.tensor(lengths, device=device), page_size, max(lengths))
+
+    @cached_property
+    def is_in_use(self) -> Tensor:
+        """(B, longest)."""
+        return torch.arange(self.longest, device=self.lengths.device) < self.lengths[:, None]
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """Each sequence's slots in the pool: (B, longest). A shorter one repeats its first, and reads no unused one."""
+        offsets = torch.arange(self.page_size, device=self.tables.device)
+        slots = (self.tables[:, :, None] * self.page_size + offsets).flatten(1)[:, : self.longest]
+        return slots.where(self.is_in_use, slots[:, :1])
+
+    def gather(self, pool: KV) -> KV:
+        """A copy of the sequences' tokens, as a padded batch: (B, G, longest, D)."""
+        return pool.gather(self.slots.view(1, 1, -1)).map(
+            lambda field: field[0].unflatten(1, self.slots.shape).transpose(0, 1)
+        )
+
+    def visible(self) -> Visible:
+        """For one query of each sequence, which sees all of its own slots and none of the padding."""
+        key_positions = self.is_in_use.long()[:, None] - 1  # 0, or -1 for the padding
+        return Visible(torch.zeros_like(self.lengths)[:, None], key_positions)
 
 
 def gather_slots(field: Tensor, slots: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minigpt.kernels import reference, sdpa_gpu
-from minigpt.kernels.inputs import CAUSAL, KV, Ranges, Visible
+from minigpt.kernels.inputs import CAUSAL, KV, Pages, Ranges, Visible
 from minigpt.kernels.reference import fold_heads, unfold_heads
 
 
@@ -89,6 +89,16 @@ def attend_with_lse(query: Tensor, kv: KV, scale: float, visible: Visible) -> tu
 
 def attend_ranges(query: Tensor, kv: KV, scale: float, ranges: Ranges) -> Tensor:
     return attend(query, kv.gather(ranges.slots()), scale, CAUSAL)
+
+
+def attend_paged(query: Tensor, pool: KV, scale: float, pages: Pages) -> Tensor:
+    batch, heads, _, width = query.shape
+    if not query.is_cpu or pool.value is None or pool.rope_key is not None or pool.value.size(3) != width:
+        return reference.attend_paged(query, pool, scale, pages)
+    kv = pages.gather(pool)
+    grouped = query.reshape(batch, kv.key.size(1), -1, width)
+    out = F.scaled_dot_product_attention(grouped, kv.key, kv.values, pages.is_in_use[:, None, None], scale=scale)
+    return out.reshape(batch, heads, 1, width)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -18,6 +18,7 @@ _HOMES = {
     "Cache": "cache.cache",
     "Codec": "cache.stores.codec",
     "Config": "config",
+    "Engine": "generation.engine",
     "Model": "model",
     "Policy": "cache.policy",
     "Scored": "cache.scored",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from minigpt.evaluation.sweep import sweep as sweep
     from minigpt.generation import generate as generate
     from minigpt.generation import generate_batch as generate_batch
+    from minigpt.generation.engine import Engine as Engine
     from minigpt.generation.loop import prefill as prefill
     from minigpt.inspector.page import inspect as inspect
     from minigpt.model import Model as Model

@@ -59,6 +59,7 @@ class Model(UsesKernels):
         super().__init__()
         self.config = config
         self.name: str | None = None  # what it was loaded as, for titles
+        self.tokenizer: Any = None  # what it was loaded with, for stop strings
         has_real_weights = torch.get_default_device().type != "meta"
         if has_real_weights:
             require_memory(4 * count_parameters(config), "The model", "Choose a smaller shape.")
@@ -77,10 +78,18 @@ class Model(UsesKernels):
         if has_real_weights:
             self._initialise()
 
-    def forward(self, ids: Tensor, cache: ModelCache | None = None, *, last_only: bool = False) -> Tensor:
+    def forward(
+        self,
+        ids: Tensor,
+        cache: ModelCache | None = None,
+        *,
+        last_only: bool = False,
+        only: Sequence[int] | None = None,
+    ) -> Tensor:
         """(B, T) token ids -> (B, T, vocab_size) logits, or (B, 1, vocab_size) with `last_only`.
 
         With a cache, `ids` continue the tokens that it has seen. Without one, they are the whole sequence.
+        With `only`, logits are computed for just those columns.
         """
         needs_gradients = torch.is_grad_enabled() and cache is None  # a cache is written in place
         cache = NoCache() if cache is None else check_is_cache(cache)
@@ -89,6 +98,7 @@ class Model(UsesKernels):
             x = self.embed(ids, positions)  # (B, T, C)
             rope = Rotary.of(self.config, positions, x.dtype, self.kernels)
             x = self.run_blocks(self.layers, x, rope, layer_caches)
+            x = x if only is None else x[:, only]
             logits = self.head(x[:, -1:] if last_only else x)
             cache.end()
         return logits

@@ -26,7 +26,8 @@ from minigpt.kernels.reference import fold_heads, upcast
 class Quest(Policy):
     budget: int = 256  # tokens that a query head reads in a step
     page_size: int = AUTO
-    """How many tokens share a summary. Default: 16, or a quarter of the budget if that is less."""
+    """How many tokens share a summary. Default: 16, or a quarter of the budget if that is less. With --store paged,
+    this also sets the size of the store's pages, under any method."""
     dense_layers: int | None = None
     """How many of the first layers read everything. Default: 2, or a quarter of the layers if that is less."""
 

@@ -112,6 +112,9 @@ class Streaming(Policy):
         is_endless = config.position != "learned" and self.budget <= config.max_seq_len
         return None if is_endless else config.max_seq_len
 
+    def most_stored(self, prompt_length: int, length: int, chunk: int) -> int:
+        return min(length, self.budget + chunk)
+
     def static_rule(self) -> StaticRule:
         return StaticRule(self.sinks, self.budget if self.shift else None, self.budget, self.survivors)
 

@@ -13,6 +13,8 @@ from minigpt.cache.stores.codec import Codec
 from minigpt.cache.stores.contiguous import FixedStore, GrowingStore
 from minigpt.cache.stores.grid import TokenCodec
 from minigpt.cache.stores.kivi import KiviCodec, KiviStore
+from minigpt.cache.stores.paged import PagedStore
+from minigpt.cache.stores.pool import PagePool
 from minigpt.cache.stores.quantised import QuantisedStore
 from minigpt.cache.stores.ragged import RaggedStore
 from minigpt.cache.stores.store import Store
@@ -26,11 +28,13 @@ log = logging.getLogger(__name__)
 CODECS = {"token": TokenCodec, "kivi": KiviCodec, "turbo": TurboCodec}
 DEFAULT_BITS = 4
 EXACT_TAIL = 32
+PAGE_SIZE = 16
 
 
 @dataclass
 class StoreChoice:
     capacity: int | None  # of a fixed store; None for one that grows
+    page_size: int | None  # of a paged store
     codec: Codec | None
     kv_tail: int
     has_warned: bool = False
@@ -39,7 +43,11 @@ class StoreChoice:
         return RaggedStore(self._new_even_store) if policy.has_unequal_heads else self._new_even_store()
 
     def _new_even_store(self) -> Store:
-        store = GrowingStore() if self.capacity is None else FixedStore(self.capacity)
+        store: GrowingStore | PagedStore = GrowingStore()
+        if self.capacity is not None:
+            store = FixedStore(self.capacity)
+        if self.page_size is not None:  # the store's forks will share its pool
+            store = PagedStore(PagePool(self.page_size))
         if isinstance(self.codec, KiviCodec):
             return KiviStore(store, self.codec, self.kv_tail)
         if self.codec:
@@ -63,10 +71,19 @@ class StoreChoice:
 
     @classmethod
     def of(
-        cls, config: Config, policy: Policy, store: str, capacity: int | None, codec: Codec | None, kv_tail: int | None
+        cls,
+        config: Config,
+        policy: Policy,
+        store: str,
+        capacity: int | None,
+        page_size: int | None,
+        codec: Codec | None,
+        kv_tail: int | None,
     ) -> "StoreChoice":
         """Check the options, and fill in their defaults."""
-        require_choice("store", store, ("growing", "fixed"))
+        require_choice("store", store, ("growing", "fixed", "paged"))
+        require_integer("page_size", page_size, high=1 << 16)
+        require(store == "paged" or page_size is None, "page_size is an option of store='paged'; leave it out.")
         require_integer("capacity", capacity)
         require(store == "fixed" or capacity is None, "capacity is an option of store='fixed'; leave it out.")
         require_integer("kv_tail", kv_tail, low=0)
@@ -78,13 +95,16 @@ class StoreChoice:
         if store == "fixed":
             capacity = capacity or config.slots_between(0, config.max_seq_len)
             require_memory(2 * capacity * config.values_per_token, "The fixed store", "Lower its capacity.")
-        return cls(capacity, codec, kv_tail)
+        if store == "paged":
+            page_size = page_size or PAGE_SIZE
+        return cls(capacity, page_size, codec, kv_tail)
 
     def as_options(self) -> dict[str, Any]:
         """The keywords of `Cache` that make the same choice."""
         name = next((name for name, each in CODECS.items() if type(self.codec) is each), None)
         return {
-            "store": "growing" if self.capacity is None else "fixed",
+            "store": "fixed" if self.capacity else "paged" if self.page_size else "growing",
+            "page_size": self.page_size,
             "capacity": self.capacity,
             "kv_bits": vars(self.codec)["bits"] if name else None,
             "kv_codec": name or self.codec,

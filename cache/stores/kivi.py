@@ -16,6 +16,7 @@ from torch import Tensor
 from minigpt.cache.stores.codec import Codec
 from minigpt.cache.stores.contiguous import GrowingStore
 from minigpt.cache.stores.grid import TokenCodec, round_to_grid, slow_round_to_grid
+from minigpt.cache.stores.paged import PagedStore
 from minigpt.cache.stores.quantised import QuantisedStore
 from minigpt.kernels.inputs import KV, gather_slots
 
@@ -37,9 +38,9 @@ class KiviCodec(TokenCodec):
 
 
 class KiviStore(QuantisedStore):
-    packed: GrowingStore
+    packed: GrowingStore | PagedStore
 
-    def __init__(self, packed: GrowingStore, codec: KiviCodec, tail: int) -> None:
+    def __init__(self, packed: GrowingStore | PagedStore, codec: KiviCodec, tail: int) -> None:
         super().__init__(packed, codec, tail)
         self.bits = codec.bits
         self.groups = torch.empty(0, dtype=torch.long)  # the groups that have grids; position p is in p // GROUP

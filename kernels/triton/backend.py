@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from minigpt.kernels import reference, sdpa
-from minigpt.kernels.inputs import KV, Ranges, Visible
-from minigpt.kernels.triton import decode, mla, rope
+from minigpt.kernels.inputs import KV, Pages, Ranges, Visible
+from minigpt.kernels.triton import decode, mla, paged, rope
 from minigpt.kernels.triton import ranges as sparse
 from minigpt.kernels.triton import rms_norm as norm
 from minigpt.kernels.triton.flash_backward import FlashAttention
@@ -35,6 +35,14 @@ def attend_ranges(query: Tensor, kv: KV, scale: float, ranges: Ranges) -> Tensor
             return sparse.attend(query, kv, scale, ranges)
     say_once(f"No Triton kernel covers sparse attention with heads of {query.size(3)} channels, so PyTorch runs it.")
     return sdpa.attend_ranges(query, kv, scale, ranges)
+
+
+def attend_paged(query: Tensor, pool: KV, scale: float, pages: Pages) -> Tensor:
+    if _fits_in_parts(pool):
+        with _gpu_of(query):
+            return paged.decode(query, pool, scale, pages)
+    say_once(f"No Triton kernel covers paged attention with heads of {query.size(3)} channels, so PyTorch runs it.")
+    return sdpa.attend_paged(query, pool, scale, pages)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

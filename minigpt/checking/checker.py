@@ -71,6 +71,14 @@ class Checker:
         has_rules = all(policy.compilable_rule() for policy in self.policies) and not cache.store_choice.codec
         self.watches_only_the_prompt = fast and has_rules and self.checks_the_choice
 
+    def continue_with(self, ids: Sequence[int], reused: int) -> None:
+        """A new turn of a chat, of whose `ids` the cache holds the first `reused`."""
+        self.ids = list(ids)
+        self.drift = Drift(self.model, ids)
+        if self.slow is not None and reused < self.slow.seen:  # a slow cache can't rewind, so both start again
+            self.slow = SlowCache(self.cache)
+            self.slow.prompt_length = len(ids)
+
     @torch.no_grad()
     def __call__(self, step: GenerationStep) -> dict[str, float | None]:
         self.tolerance = max(self.tolerance, tolerance(step.logits))

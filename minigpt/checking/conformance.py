@@ -182,6 +182,8 @@ def _bytes_in_use(store: Any) -> int:
         return sum(map(_bytes_in_use, store.parts))
     if hasattr(store, "packed"):
         return _bytes_in_use(store.packed) + _held_bytes([store.exact, getattr(store, "grids", None)])
+    if hasattr(store, "pool"):
+        return sum(field[:, :, : store.length].nbytes for field in store.pool.buffers.fields)
     return sum(field[:, :, : store.length].nbytes for field in store.buffers.fields)
 
 

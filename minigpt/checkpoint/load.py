@@ -88,6 +88,7 @@ def load(
     model.config = replace(model.config, eos_token_ids=eos_token_ids, tokenizer_size=tokenizer_size)
     path = Path(source).expanduser()
     model.name = path.resolve().name if path.is_dir() else str(source)  # a shared page should not give away a path
+    model.tokenizer = tokenizer
     return model, tokenizer
 
 

@@ -127,7 +127,7 @@ def train(args: Sequence[str], prog: str) -> None:
     report(rows, "runs/minute", "of peak matmul", options.json)
 
 
-def report(rows: list[dict[str, Any]], unit: str, ceiling: str, as_json: bool) -> None:
+def report(rows: list[dict[str, Any]], unit: str, ceiling: str | None, as_json: bool, case: str = "length") -> None:
     import torch
 
     from minigpt.system.machine import cpu_name
@@ -146,7 +146,10 @@ def report(rows: list[dict[str, Any]], unit: str, ceiling: str, as_json: bool) -
         if "val_losses" in row:
             losses = ", ".join(f"{loss:.3f}" for loss in row["val_losses"])
             note = f"{row['train_seconds']:.1f} s to a loss of {losses}"
-        return [row["name"], row["length"], median, spread, ratio, f"{row['share']:.0%}", note]
+        if "tokens_per_pass" in row:
+            note = f"{row['tokens_per_pass']:.2f} tokens per pass" + (note and f"; {note}")
+        share = f"{row['share']:.0%}" if ceiling else ""
+        return [row["name"], row[case], median, spread, ratio, share, note]
 
-    print_table(["", "length", unit, "range", "ratio", ceiling, ""], map(cells, rows))
+    print_table(["", case, unit, "range", "ratio", ceiling or "", ""], map(cells, rows))
     print(f"\nCPU: {cpu_name()}, with {torch.get_num_threads()} threads.")

@@ -44,17 +44,18 @@ class CacheOptions:
     rotation (turbo), or with a codec of your own as file.py:Class. Default: token. On its own, it means 4 bits."""
     kv_tail: int | None = None
     """With --kv-bits: how many of the latest tokens stay exact. Default: 32, or a quarter of the budget if less."""
-    store: Literal["growing", "fixed"] = "growing"
-    """Store tokens in buffers that grow, or in buffers of a fixed size that are always read whole."""
+    store: Literal["growing", "fixed", "paged"] = "growing"
+    """Store tokens in buffers that grow, in buffers of a fixed size that are always read whole, or in pages."""
     capacity: int | None = None
     """How many tokens the fixed store can hold. Default: the model's context."""
     of_method: tyro.conf.Suppress[dict[str, Any]] = field(default_factory=dict)
 
     def new_cache(self, model: "Model") -> "Cache":
-        options = dict(vars(self))
-        name = options.pop("cache")
-        of_method = options.pop("of_method")
-        return model.new_cache(name, **options, **of_method)
+        return model.new_cache(self.cache, **self.keywords())
+
+    def keywords(self) -> dict[str, Any]:
+        options = {name: value for name, value in vars(self).items() if name not in ("cache", "of_method")}
+        return options | self.of_method
 
 
 class Flag(NamedTuple):
@@ -71,7 +72,8 @@ def parse_with_cache(options: type[Options], args: Sequence[str], prog: str | No
         if flag.option != "budget":  # every command has that one already
             flags[f"cache_{flag.option}" if flag.option in taken else flag.option] = flag
     for name, flag in _flags_of_our_methods().items():
-        flags.setdefault(name, flag)
+        if name not in taken:
+            flags.setdefault(name, flag)
 
     method_fields: list[Any] = [
         (name, Annotated[flag.type | None, tyro.conf.arg(help=flag.help)], None) for name, flag in flags.items()

@@ -1,14 +1,15 @@
 """The flags of infer.py and `minigpt infer`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minigpt.checkpoint.generation_config import GENERATION, IMPLEMENTED, PASSED_ON, sampler_settings
 from minigpt.cli.cache_options import CacheOptions, parse_with_cache
-from minigpt.cli.options import ModelOptions, PromptOptions, SamplingOptions
+from minigpt.cli.options import ModelOptions, PromptOptions, SamplingOptions, require_page
 from minigpt.cli.parsing import refuse_unused
 from minigpt.errors import InputError, require
 
@@ -18,6 +19,33 @@ if TYPE_CHECKING:
     from minigpt.model import Model
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DraftOptions:
+    """Speculative decoding."""
+
+    draft: str | None = None
+    """Guess several tokens, and check them in one pass. The guesses come from the text so far (lookup), from this
+    model on a small cache (self), or from a smaller model that you name. The text is as likely as without them."""
+    draft_tokens: int = 4
+    """How many tokens are guessed at a time, at most."""
+    draft_cache: str | None = None
+    """With --draft self: the small cache. --cache is still the one that checks. Default: streaming."""
+    draft_budget: int | None = None
+    """That cache's budget. Default: 256, or half the model's context if less."""
+
+    def loader(self, options: "InferOptions", model: "Model") -> Callable[[], Any]:
+        """A function that gives the `draft` of `generate`. A draft model is loaded once, and a cache is made anew."""
+        from minigpt.generation.drafters import small_cache
+
+        if self.draft == "self":
+            return partial(small_cache, model, self.draft_cache, self.draft_budget)
+        draft: Any = self.draft
+        if draft not in (None, "lookup"):
+            source = replace(options.source, model=draft, preset=None, attention=None, position=None, mla_decode=None)
+            draft, _ = source.load(compact=options.fast)
+        return lambda: draft
 
 
 @dataclass(frozen=True)
@@ -32,6 +60,7 @@ class InferOptions:
     Common flags:
       --model NAME         A model from `minigpt zoo`, the folder of a training run, or a Hugging Face id.
       --prompt TEXT        The text to continue. Add --chat to ask an instruction-tuned model a question.
+      --interactive        Hold a conversation, with one message on each line.
       --max-new-tokens N   How many tokens to generate.
       --cache NAME         Which tokens the cache keeps and reads: full, streaming, snapkv, ..., or file.py:Class.
       --budget N           How many tokens that is.
@@ -41,6 +70,10 @@ class InferOptions:
       --html FILE          Write a page on which you can explore the cache.
     """
 
+    interactive: bool = False
+    """Read one message from each line of the input, and answer it. Each turn computes only its new tokens."""
+    stop: tuple[str, ...] = ()
+    """End the text at any of these strings, which is then left out."""
     check: bool = False
     """Compare each step's logits with a slow reference, and exit with 1 if they differ by more than rounding."""
     step: bool = False
@@ -63,6 +96,7 @@ class InferOptions:
     input: PromptOptions = field(default_factory=PromptOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     cache: CacheOptions = field(default_factory=CacheOptions)
+    speculation: DraftOptions = field(default_factory=DraftOptions)
 
     def for_model(self, tokenizer: "Tokenizer") -> "InferOptions":
         """Apply the model's own sampling settings with --model-sampling. Without it, say what they are."""
@@ -123,8 +157,14 @@ def parse_options(args: Sequence[str], prog: str | None = None) -> InferOptions:
     require(options.versus or options.versus_budget is None, "--versus-budget is an option of --versus; add that.")
     if options.model_sampling:
         refuse_unused(args, dict.fromkeys(IMPLEMENTED, "--model-sampling sets it"))
-    if options.html:
-        is_page = options.html.suffix.lower() in (".html", ".htm") or not options.html.exists()
-        require(is_page and not options.html.is_dir(), f"{options.html} exists and is not a page; name a .html file.")
+    require_page(options.html)
+    if options.speculation.draft is None:
+        refuse_unused(args, {"draft_tokens": "it is an option of --draft"})
+    if options.speculation.draft != "self":
+        refuse_unused(args, dict.fromkeys(("draft_cache", "draft_budget"), "it is an option of --draft self"))
+    require(all(options.stop), "A --stop string is empty; give some text.")
+    if options.interactive:
+        require(not (options.step or options.html), "--step and --html follow one answer; leave out --interactive.")
+        options = replace(options, input=replace(options.input, chat=options.input.wants_a_template))
     options.input.text()  # a bad prompt is refused before the model is loaded
     return options

@@ -20,6 +20,7 @@ Examples:
 COMMANDS = {
     "train": ("train:main", "train a model on your text"),
     "infer": ("infer:main", "generate text, and watch the KV cache grow"),
+    "batch": ("batch:main", "answer a file of prompts together, with continuous batching"),
     "zoo": ("zoo:main", "list the trained models that ship with the package"),
     "compare": ("compare:main", "train attention variants side by side, or list the cache sizes of large models"),
     "eval perplexity": ("evaluate:perplexity", "measure how well a model predicts a text with a given cache"),
@@ -35,6 +36,8 @@ COMMANDS = {
     "course grade": ("course:grade", "run students' notebooks, and list the exercises that pass"),
     "bench decode": ("bench:decode", "compare decode speed with transformers and llama.cpp"),
     "bench prefill": ("bench:prefill", "compare prefill speed with transformers"),
+    "bench batch": ("bench_serving:batch", "compare continuous batching with one request at a time"),
+    "bench speculate": ("bench_serving:speculate", "compare speculative decoding with plain decoding"),
     "bench train": ("bench:train", "compare training time and loss with nanoGPT's recipe"),
     "bench kernels": ("bench_kernels:main", "check and time the Triton kernels, or compile them without a GPU"),
 }

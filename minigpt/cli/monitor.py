@@ -16,13 +16,14 @@ from minigpt.errors import RunError, require_integer
 from minigpt.generation.fast import compile_decoding, require_compilable
 from minigpt.generation.requests import require_request
 from minigpt.generation.steps import GenerationStep, StepMeter
+from minigpt.generation.stopping import StopWatcher
 from minigpt.inspector.page import Inspector, trace_of
 from minigpt.inspector.recorder import Recorder
 from minigpt.inspector.strip import LEGEND, strip
 from minigpt.inspector.trace import Trace
 from minigpt.model import Model
 from minigpt.report.terminal import print_json, printable
-from minigpt.report.tokens import TokenTable, size_summary, speed_summary, wait_for_key
+from minigpt.report.tokens import TokenTable, draft_summary, size_summary, speed_summary, wait_for_key
 from minigpt.report.transcript import Transcript
 from minigpt.system.machine import dtype_name
 
@@ -39,8 +40,10 @@ class Monitor:
         self.second_cache = options.second_cache(model)
         self._check_request(prompt)
 
-        self.transcript = Transcript(tokenizer, prompt)
-        self.table = TokenTable(model.config, model.dtype.itemsize, every_row=options.step)
+        self.is_speculating = options.speculation.draft is not None
+        self.passes = 0
+        self.transcript = Transcript(tokenizer, prompt, options.stop)
+        self.table = TokenTable(model.config, model.dtype.itemsize, every_row=options.step or self.is_speculating)
         self.records: list[dict[str, Any]] = []
         self.checker = Checker(model, prompt, cache, options.fast) if options.check else None
         self.trace = Trace(model, tokenizer, prompt, cache) if options.html else None
@@ -48,7 +51,8 @@ class Monitor:
         self.is_pausing = options.step
         if options.step:
             self._explain_stepping()
-        self.meter = StepMeter(model.config, cache, options.sampling.max_new_tokens)
+        watcher = StopWatcher(options.stop, tokenizer, prompt)
+        self.meter = StepMeter(model.config, cache, options.sampling.max_new_tokens, watcher)
 
     def record(self, token: int, logits: Tensor) -> GenerationStep:
         """Time, check and show a token that was just sampled. The result's `stop` says whether it is the last."""
@@ -64,12 +68,16 @@ class Monitor:
 
     def show(self, step: GenerationStep) -> None:
         record = step.figures() | (self.checker(step) if self.checker else {})
+        if self.is_speculating:
+            record |= {"pass": step.passes, "was_drafted": step.was_drafted, "rejected": step.rejected}
         self.records.append(record)
+        self.passes = step.passes
         text = self.transcript.add(step.token, step.seconds, step.stop)
         if self.options.text_only:
             print(printable(text), end="\n" if step.stop else "", flush=True)
         elif not self.options.json:
-            self.table.show(record, text, is_last=step.stop is not None)
+            rejected = self.transcript.tokenizer.decode_continuation(step.rejected) if step.rejected else ""
+            self.table.show(record, text, step.stop is not None, rejected)
         if self.recorder:
             print(f"  attention: first token {strip(self.recorder.frame())} latest", flush=True)
         if self.trace:
@@ -86,17 +94,20 @@ class Monitor:
             "cache_bytes": self.cache.nbytes,
             "peak_cache_bytes": self.cache.peak_nbytes,
             "mha_cache_bytes": bytes_under_mha,
+            "passes": self.passes,
             "steps": self.records,
         }
         if self.options.json:
             print_json(result)
         elif not self.options.text_only:
             print(f"\n{printable(self.transcript.in_context())}\n\n{size_summary(result)}\n{speed_summary(result)}")
+            if self.is_speculating:
+                print(draft_summary(self.records))
         if self.trace and self.options.html:
             Inspector([self.trace, *self._second_trace()]).save(self.options.html)
             log.info("Wrote %s; open it in a browser.", self.options.html)
         if self.checker:
-            self._report_check(self.checker)
+            report_check(self.checker, self.records, self.options)
 
     def _explain_stepping(self) -> None:
         if not self.options.text_only:
@@ -121,28 +132,6 @@ class Monitor:
         tokenizer, prompt = self.transcript.tokenizer, self.transcript.prompt
         return [trace_of(self.model, tokenizer, prompt, self.second_cache, **sampling.keywords())]
 
-    def _report_check(self, checker: Checker) -> None:
-        worst = max(self.records, key=lambda record: (math.isnan(record["max_diff"]), record["max_diff"]))
-        finding = (
-            f"the largest difference from {checker.reference} is {worst['max_diff']:.1e}, at position "
-            f"{worst['position']}; the tolerance for {dtype_name(self.model.dtype)} logits of this size is "
-            f"{checker.tolerance:.1e}."
-        )
-        if not worst["max_diff"] <= checker.tolerance:  # written so that NaN fails too
-            raise RunError(f"Check failed: {finding}")
-        say = log.info if self.options.json or self.options.text_only else print
-        say(f"Check passed: {finding}")
-        if not checker.checks_the_choice and not checker.has_chosen:
-            say("The policy never evicted or skipped a token, so that says little; try a smaller budget.")
-        if not checker.checks_the_choice:
-            say(
-                "This policy has no slow form, so this checked the mechanics and not the choice: the cache attended "
-                "to exactly the tokens that the policy chose, but whether it chose the right ones was not tested."
-            )
-        drifts = [record["drift"] for record in self.records if record.get("drift") is not None]
-        if drifts:
-            say(f"Drift from the full cache's logits, the method's cost and not a bug: up to {max(drifts):.2g}.")
-
     def _check_request(self, prompt: Sequence[int]) -> None:
         require_integer("max_new_tokens", self.options.sampling.max_new_tokens)
         require_request(self.model, [prompt], self.cache)
@@ -150,3 +139,26 @@ class Monitor:
             require_request(self.model, [prompt], self.second_cache)
         if self.options.fast:
             require_compilable(self.model)
+
+
+def report_check(checker: Checker, records: Sequence[dict[str, Any]], options: InferOptions) -> None:
+    worst = max(records, key=lambda record: (math.isnan(record["max_diff"]), record["max_diff"]))
+    finding = (
+        f"the largest difference from {checker.reference} is {worst['max_diff']:.1e}, at position "
+        f"{worst['position']}; the tolerance for {dtype_name(checker.model.dtype)} logits of this size is "
+        f"{checker.tolerance:.1e}."
+    )
+    if not worst["max_diff"] <= checker.tolerance:  # written so that NaN fails too
+        raise RunError(f"Check failed: {finding}")
+    say = log.info if options.json or options.text_only else print
+    say(f"Check passed: {finding}")
+    if not checker.checks_the_choice and not checker.has_chosen:
+        say("The policy never evicted or skipped a token, so that says little; try a smaller budget.")
+    if not checker.checks_the_choice:
+        say(
+            "This policy has no slow form, so this checked the mechanics and not the choice: the cache attended "
+            "to exactly the tokens that the policy chose, but whether it chose the right ones was not tested."
+        )
+    drifts = [record["drift"] for record in records if record.get("drift") is not None]
+    if drifts:
+        say(f"Drift from the full cache's logits, the method's cost and not a bug: up to {max(drifts):.2g}.")

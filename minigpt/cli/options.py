@@ -65,6 +65,7 @@ class ModelOptions:
             require(self.weight_bits is None, "--weight-bits rounds a trained model's weights; give --model.")
             model, tokenizer = self._random_model(self.preset)
             model.name = f"{self.preset} (untrained)"
+            model.tokenizer = tokenizer
         return model.use_backend(self.backend), tokenizer
 
     def _random_model(self, preset: str) -> "tuple[Model, Tokenizer]":
@@ -107,20 +108,24 @@ class PromptOptions:
         require(self.prompt is None or self.prompt_file is None, "Give --prompt or --prompt-file, not both.")
         require(self.encoding is None or self.prompt_file, "--encoding is an option of --prompt-file; leave it out.")
         require(self.chat or self.system is None, "--system is an option of --chat; add --chat.")
-        require(not self.chat or self.prompt or self.prompt_file, "--chat needs a question; give --prompt.")
-        self._variables()
+        self.variables()
         text = read_text(self.prompt_file, self.encoding, LONGEST_PROMPT + 1) if self.prompt_file else self.prompt
         require(text != "", "The prompt is empty; give some text to continue.")
         require(len(text or "") <= LONGEST_PROMPT, f"The prompt is over {LONGEST_PROMPT:,} characters; shorten it.")
         return text
 
+    @property
+    def wants_a_template(self) -> bool:
+        return self.chat or self.system is not None or self.chat_variables is not None
+
     def encode(self, tokenizer: "Tokenizer") -> list[int]:
         text = self.text()
         if text is None:
+            require(not self.chat, "--chat needs a question; give --prompt, or --interactive.")
             return tokenizer.encode("The" if tokenizer.can_spell("The") else tokenizer.decode([0]))
-        return tokenizer.encode_chat(text, self.system, self._variables()) if self.chat else tokenizer.encode(text)
+        return tokenizer.encode_chat(text, self.system, self.variables()) if self.chat else tokenizer.encode(text)
 
-    def _variables(self) -> dict[str, Any]:
+    def variables(self) -> dict[str, Any]:
         if self.chat_variables is None:
             return {}
         require(self.chat, "--chat-variables is an option of --chat; add --chat.")
@@ -159,6 +164,12 @@ class SamplingOptions:
 
     def keywords(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def require_page(path: Path | None) -> None:
+    if path is not None:
+        is_page = path.suffix.lower() in (".html", ".htm") or not path.exists()
+        require(is_page and not path.is_dir(), f"{path} exists and is not a page; name a .html file.")
 
 
 def given(**options: object) -> dict[str, Any]:

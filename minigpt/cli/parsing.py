@@ -32,7 +32,7 @@ def parse(
     """Read `args` into the dataclass `options`. Its fields are the flags, and its docstring opens --help."""
     config = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone, tyro.conf.HelptextFromCommentsOff)
     base = tyro.MISSING_NONPROP if default is None else default
-    args = glue_free_text(args)
+    args = _gather_stops(args)
     # tyro looks at stdout's encoding to decide whether it may draw boxes, so the stand-in has the same one.
     tyro_help = io.TextIOWrapper(io.BytesIO(), sys.stdout.encoding, errors="backslashreplace")
     complaint = io.StringIO()
@@ -101,6 +101,22 @@ def glue_free_text(args: Sequence[str]) -> list[str]:
         else:
             glued.append(arg)
     return glued
+
+
+def _gather_stops(args: Sequence[str]) -> list[str]:
+    """`--stop a --stop b` means `--stop a b`. tyro would keep only the last."""
+    stops: list[str] = []
+    others: list[str] = []
+    is_in_stops = False
+    for arg in glue_free_text(args):
+        is_in_stops = is_in_stops and not arg.startswith("--")
+        if arg == "--stop":
+            is_in_stops = True
+        elif arg.startswith("--stop=") or is_in_stops:
+            stops.append(arg.removeprefix("--stop="))
+        else:
+            others.append(arg)
+    return [*others, "--stop", *stops] if stops else others
 
 
 class _Notes(logging.Handler):

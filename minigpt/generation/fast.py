@@ -4,6 +4,7 @@ A CPU waits for the weights to arrive from memory, so fast_cpu.py reads them in 
 A GPU waits for hundreds of small kernels to be launched, so fast_gpu.py compiles them and replays a CUDA graph.
 """
 
+import logging
 from collections.abc import Callable
 
 from torch import Tensor
@@ -13,14 +14,23 @@ from minigpt.errors import require
 from minigpt.generation import fast_gpu
 from minigpt.model import Model
 
+log = logging.getLogger(__name__)
+
 
 def compile_decoding(model: Model, cache: Cache) -> Callable[..., Tensor]:
     """A faster `model(ids, cache)` for one token at a time, once the cache holds its prompt."""
     require_compilable(model)
     if cache.is_full:
         return model
+    return fast_on_a_cpu(model) if model.device.type == "cpu" else fast_gpu.compile_decoding(model, cache)
+
+
+def fast_on_a_cpu(model: Model) -> Callable[..., Tensor]:
+    """A stand-in that takes a few tokens at a time too, and any cache. A GPU has none, and gets the model itself."""
+    require_compilable(model)
     if model.device.type != "cpu":
-        return fast_gpu.compile_decoding(model, cache)
+        log.warning("On a GPU, --fast compiles only plain decoding. Running the default path.")
+        return model
     from minigpt.generation.fast_cpu import CPUDecoder  # imported only now, because Numba takes a while to load
 
     decoder = CPUDecoder(model)

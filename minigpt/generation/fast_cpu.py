@@ -7,7 +7,7 @@ and attention. So nothing is refused.
 import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -37,8 +37,8 @@ class CPUDecoder:
             self.fused = [FusedBlock(block) if can_fuse(block) else None for block in model.layers]
             self.twin.run_blocks = self._run_blocks
 
-    def __call__(self, ids: Tensor, cache: ModelCache, *, last_only: bool = False) -> Tensor:
-        return self.twin.forward(ids, _OnBehalfOf(self.model, cache), last_only=last_only)
+    def __call__(self, ids: Tensor, cache: ModelCache, **which_logits: Any) -> Tensor:
+        return self.twin.forward(ids, _OnBehalfOf(self.model, cache), **which_logits)
 
     def warm_up(self) -> None:
         """Compile the kernels, or load them from disk, by running two tokens on a cache that is thrown away."""

@@ -1,41 +1,34 @@
 """Generation has two phases. Prefill runs the whole prompt. Decoding then feeds each sampled token back in."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from minigpt.cache.cache import Cache
 from minigpt.errors import require
-from minigpt.generation.fast import compile_decoding, require_compilable
+from minigpt.generation.drafters import Draft, Drafter, make_drafter
+from minigpt.generation.fast import compile_decoding, fast_on_a_cpu, require_compilable
+from minigpt.generation.prefill import feed_in_chunks
+from minigpt.generation.prefill import prefill as prefill
 from minigpt.generation.requests import require_request, require_token_count, warn_about_prompt
 from minigpt.generation.sampling import Sampler, seeds_for
+from minigpt.generation.speculation import speculate
 from minigpt.generation.steps import GenerationStep, StepMeter, why_stop
+from minigpt.generation.stopping import Stops, StopWatcher
 from minigpt.model import Model
 
 
-def prefill(model: Model, ids: Sequence[int], cache: Cache) -> Tensor:
-    """Feed a list of token ids into the cache. Gives the logits for the token that follows them: (vocab_size,)."""
-    require_request(model, [ids], cache)
-    if cache.seen == 0:
-        if cache.prompt_length < len(ids):  # a longer prompt may have been announced already
-            cache.expect_prompt(len(ids))
-        warn_about_prompt(cache)
-    return _feed_in_chunks(model, torch.tensor([list(ids)], device=model.device), cache)[0]
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are to be generated. `generate` describes each of these."""
 
-
-def _feed_in_chunks(model: Model, ids: Tensor, cache: Cache) -> Tensor:
-    """A long prompt goes in a chunk at a time, so that its activations stay small. Gives (B, vocab_size)."""
-    seen_before = cache.seen
-    try:
-        while ids.size(1) > 0:
-            size = cache.next_chunk_size()
-            logits = model(ids[:, :size], cache, last_only=True)
-            ids = ids[:, size:]
-        return logits[:, -1]
-    except BaseException:  # such as Ctrl-C between two chunks
-        cache.distrust_unless_at(seen_before)
-        raise
+    sample: Sampler
+    fast: bool = False
+    draft: Draft | None = None
+    draft_tokens: int = 4
+    stop: Stops | None = None
 
 
 def generate(
@@ -50,39 +43,63 @@ def generate(
     seed: int | None = None,
     cache: Cache | None = None,
     fast: bool = False,
+    draft: Draft | None = None,
+    draft_tokens: int = 4,
+    stop: Stops | None = None,
 ) -> Iterator[GenerationStep]:
     """Yield one step for each token that follows `ids`.
 
     A cache that was used before is continued. It has not been fed its last sampled token, so begin `ids` with that.
     If generation is interrupted in the middle of a step, the cache is refused from then on.
     With `fast`, decoding runs on faster kernels, which are compiled the first time; see fast.py.
+    With `draft`, up to `draft_tokens` tokens are guessed and then checked together; see speculation.py. It is
+    "lookup", a smaller model, or an empty cache on which this model drafts for itself.
+    `stop` is a list of strings, or of runs of token ids. The step that completes one is the last.
     """
     sample = Sampler(temperature, top_k, top_p, min_p, seed, model.config.tokenizer_size)
     cache = model.new_cache() if cache is None else cache
+    return steps_of(model, ids, max_new_tokens, cache, Decoding(sample, fast, draft, draft_tokens, stop))
+
+
+def steps_of(
+    model: Model, ids: Sequence[int], max_new_tokens: int, cache: Cache, how: Decoding, earlier: Sequence[int] = ()
+) -> Iterator[GenerationStep]:
+    """`earlier` are the ids that the cache holds already, if they are known. A drafter guesses better with them."""
     require_token_count(max_new_tokens)
     require_request(model, [ids], cache)  # here, because a generator would raise only once it is run
-    if fast:
+    if how.fast:
         require_compilable(model)
-    return _guarded(_steps(model, ids, max_new_tokens, sample, cache, fast), cache)
+    drafter = None if how.draft is None else make_drafter(how.draft, how.draft_tokens, model, cache, how.fast)
+    meter = StepMeter(model.config, cache, max_new_tokens, StopWatcher(how.stop, model.tokenizer, ids))
+    return _guarded(_steps(model, ids, cache, how, meter, drafter, earlier), cache)
 
 
 def _steps(
-    model: Model, ids: Sequence[int], max_new_tokens: int, sample: Sampler, cache: Cache, fast: bool
+    model: Model,
+    ids: Sequence[int],
+    cache: Cache,
+    how: Decoding,
+    meter: StepMeter,
+    drafter: Drafter | None,
+    earlier: Sequence[int],
 ) -> Iterator[GenerationStep]:
-    meter = StepMeter(model.config, cache, max_new_tokens)
+    meter.restart()
     if cache.seen == 0:
         cache.expect_prompt(len(ids))
     logits = prefill(model, ids, cache)
-    forward: Callable[[Tensor, Cache], Tensor] = model
-    if fast and max_new_tokens > 1:
+    forward: Callable[..., Tensor] = model
+    if how.fast and meter.tokens_left > 1:
         with meter.paused():
-            forward = compile_decoding(model, cache)
+            forward = fast_on_a_cpu(model) if drafter else compile_decoding(model, cache)
 
     while True:
-        token = sample(logits)
+        token = how.sample(logits)
         step = meter.describe(token, logits)
         yield step
         if step.stop:
+            return
+        if drafter:
+            yield from speculate(model, forward, cache, [*earlier, *ids, token], drafter, how.sample, meter)
             return
         meter.restart()
         logits = forward(torch.tensor([[token]], device=model.device), cache)[0, -1]
@@ -131,7 +148,7 @@ def generate_batch(
     cache.expect_prompt(length, padding)
     warn_about_prompt(cache)
     padded = [[0] * columns + list(prompt) for columns, prompt in zip(padding, prompts, strict=True)]
-    logits = _feed_in_chunks(model, torch.tensor(padded, device=model.device), cache)  # (B, vocab_size)
+    logits = feed_in_chunks(model, torch.tensor(padded, device=model.device), cache)  # (B, vocab_size)
 
     answers: list[list[int]] = [[] for _ in prompts]
     running = set(range(len(prompts)))

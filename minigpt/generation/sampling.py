@@ -2,12 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from minigpt.config import Config
 from minigpt.errors import RunError, require, require_integer, require_number, require_seed
+
+SETTINGS = ("temperature", "top_k", "top_p", "min_p", "seed")
 
 
 class Sampler:
@@ -35,15 +39,35 @@ class Sampler:
         self.tokenizer_size = tokenizer_size
         self.generator = None if seed is None else torch.Generator().manual_seed(seed)
 
+    @classmethod
+    def of(cls, config: Config, **settings: Any) -> "Sampler":
+        for name in settings:
+            require(name in SETTINGS, f"{name} is not a sampling setting; use {', '.join(SETTINGS)}.")
+        return cls(**settings, tokenizer_size=config.tokenizer_size)
+
     def __call__(self, logits: Tensor) -> int:
         """(vocab_size,) logits -> one token id."""
+        return int(self._checked(logits).argmax()) if self.temperature == 0 else self.draw(self.distribution(logits))
+
+    def distribution(self, logits: Tensor) -> Tensor:
+        """What a token is drawn from. It is on the CPU, so that a seed gives the same text on every device."""
+        logits = self._checked(logits).cpu()
+        if self.temperature == 0:
+            return torch.zeros(len(logits), dtype=torch.float64).index_fill(0, logits.argmax(), 1)
+        return self.probabilities(logits)
+
+    def draw(self, distribution: Tensor) -> int:
+        if self.temperature == 0:
+            return int(distribution.argmax())
+        return int(torch.multinomial(distribution, 1, generator=self.generator))
+
+    def uniform(self) -> float:
+        return torch.rand((), dtype=torch.float64, generator=self.generator).item()
+
+    def _checked(self, logits: Tensor) -> Tensor:
         if not logits.max().isfinite():  # the maximum is NaN if any logit is
             raise RunError("The model gave logits that are not finite. Try float32, or another checkpoint.")
-        logits = logits[: self.tokenizer_size]  # a model may have more ids than its tokenizer has text for
-        if self.temperature == 0:
-            return int(logits.argmax())
-        probabilities = self.probabilities(logits.cpu())  # on the CPU, a seed gives the same text on every device
-        return int(torch.multinomial(probabilities, 1, generator=self.generator))
+        return logits[: self.tokenizer_size]  # a model may have more ids than its tokenizer has text for
 
     def probabilities(self, logits: Tensor) -> Tensor:
         logits = logits.double()

@@ -33,7 +33,7 @@ class TokenTable:
         self.count = 0
         self.text = ""  # of the tokens since the last row
 
-    def show(self, record: dict[str, Any], text: str, is_last: bool) -> None:
+    def show(self, record: dict[str, Any], text: str, is_last: bool, rejected: str = "") -> None:
         stored = record["tokens_stored"]
         cells = {
             "position": f"{record['position']:,}",
@@ -46,6 +46,8 @@ class TokenTable:
         for key in ("max_diff", "drift"):
             if key in record:
                 cells[key.replace("_", " ")] = "-" if record[key] is None else f"{record[key]:.1e}"
+        if "pass" in record:
+            cells |= {"pass": f"{record['pass']:,}", "from the": "draft" if record["was_drafted"] else "model"}
         if self.count == 0:
             print(f"Formula: {formula(self.config)}, of {self.value_bytes} bytes each.")
             print("Each row is a new token. `stored` and `read` count tokens in the cache, per head.\n")
@@ -54,13 +56,25 @@ class TokenTable:
         self.count += 1
         self.text += text
         if self.every_row or is_last or self.count <= ROWS_IN_FULL or self.count % TOKENS_PER_ROW == 0:
-            quote = "'" if '"' in self.text else '"'
-            print(self._row(list(cells), list(cells.values()), quote + one_line(self.text) + quote), flush=True)
+            note = f"  rejected {_quoted(rejected)}" if rejected else ""
+            print(self._row(list(cells), list(cells.values()), _quoted(self.text) + note), flush=True)
             self.text = ""
 
     @staticmethod
     def _row(names: Sequence[str], cells: Sequence[str], text: str) -> str:
         return "  ".join([*(cell.rjust(max(6, len(name))) for name, cell in zip(names, cells, strict=True)), text])
+
+
+def _quoted(text: str) -> str:
+    quote = "'" if '"' in text else '"'
+    return quote + one_line(text) + quote
+
+
+def draft_summary(records: Sequence[dict[str, Any]]) -> str:
+    accepted = sum(record["was_drafted"] for record in records)
+    guessed = accepted + sum(len(record["rejected"]) for record in records)
+    passes = records[-1]["pass"]
+    return f"Draft: {accepted:,} of {guessed:,} guesses accepted; {len(records) - 1:,} tokens in {passes:,} passes."
 
 
 def size_summary(result: dict[str, Any]) -> str:

@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from minigpt.data.tokenizer import TextStream, Tokenizer
+from minigpt.generation.stopping import before_stop, safe_to_show
 
 PROMPT_SHOWN = 400  # characters
 
 
 class Transcript:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
         self.tokenizer = tokenizer
         self.prompt = prompt
         self.stream = TextStream(tokenizer, prompt)
+        self.stops = stops
+        self.decoded = ""  # all of it, where `text` leaves out a stop string, or what may become one
         self.text = ""
         self.tokens: list[int] = []
         self.seconds: list[float] = []
@@ -20,14 +23,21 @@ class Transcript:
 
     def add(self, token: int, seconds: float, stop: str | None) -> str:
         """Record a token, and give the text that it completes."""
-        text = "" if stop == "eos" else self.stream.push(token)
+        self.decoded += "" if stop == "eos" else self.stream.push(token)
         if stop:
-            text += self.stream.flush()
-        self.text += text
+            self.decoded += self.stream.flush()
+        shown = before_stop(self.decoded, self.stops) if stop else safe_to_show(self.decoded, self.stops)
+        text = shown[len(self.text) :]
+        self.text = shown
         self.stop = stop
         self.tokens.append(token)
         self.seconds.append(seconds)
         return text
+
+    def add_all(self, tokens: Sequence[int], end_ids: Sequence[int]) -> None:
+        for token in tokens[:-1]:
+            self.add(token, 0, None)
+        self.add(tokens[-1], 0, "eos" if tokens[-1] in end_ids else "max_new_tokens")
 
     def in_context(self) -> str:
         prompt = self.tokenizer.decode(self.prompt)

@@ -18,8 +18,8 @@ from helpers import ATTENTIONS, ROOT, TINY_RUN, assert_same, feed, tiny_model, t
 from minigpt.bench import kernel_timing
 from minigpt.bench.kernel_compile import SHARED_MEMORY, compile_report
 from minigpt.cli.bench_kernels import KernelOptions, report_timings
-from minigpt.kernels import reference
-from minigpt.kernels.inputs import KV, Ranges, Visible
+from minigpt.kernels import reference, sdpa
+from minigpt.kernels.inputs import KV, Pages, Ranges, Visible
 from minigpt.kernels.triton import backend as triton_backend
 from minigpt.kernels.triton import setup as triton_setup
 from minigpt.kernels.triton import tiles
@@ -288,3 +288,37 @@ def test_a_t4_trains_wide_heads_in_pytorch(monkeypatch, launches, caplog):
     triton_backend.attend(x, KV(x, x), 1.0, Visible())
     assert not launches
     assert "256 channels" in caplog.text
+
+
+@pytest.mark.parametrize(("kv_heads", "is_latent", "rope"), [(2, False, 0), (1, True, 6), (2, False, 4)])
+def test_paged_decoding_reads_through_the_tables(kv_heads, is_latent, rope, launches):
+    lengths, size, order = [1, 300, 37], 5, torch.randperm(80).tolist()
+    tables = [[order.pop() for _ in range(-(-length // size))] for length in lengths]
+    fields = [
+        carved(1, heads, 80 * size, width, torch.float32) for heads, width in ((kv_heads, 24),) * 2 + ((1, rope),)
+    ]
+    pool = KV(fields[0], None if is_latent else fields[1], fields[2] if rope else None)
+    slots = [
+        [table[at // size] * size + at % size for at in range(n)] for table, n in zip(tables, lengths, strict=True)
+    ]
+    for field in pool.fields:
+        field[:, :, sorted(set(range(80 * size)).difference(*slots))] = torch.nan
+
+    query, pages = carved(3, 6, 1, 24 + rope, torch.float32), Pages.of(tables, lengths, size, DEVICE)
+    alone = [pool.map(lambda field, own=own: field[:, :, own].double()) for own in slots]
+    expected = torch.cat(
+        [reference.attend(q[None].double(), kv, 0.3, Visible()) for q, kv in zip(query, alone, strict=True)]
+    )
+    for backend in (triton_backend, reference, sdpa):
+        assert_same(backend.attend_paged(query, pool, 0.3, pages).double(), expected, 1e-4)
+
+
+def test_the_engine_runs_on_triton(launches):
+    model, answers = tiny_model(dtype=torch.float32, n_layers=1).to(DEVICE), []
+    for backend in ("sdpa", "triton"):
+        engine = minigpt.Engine(model.use_backend(backend), page_size=4)
+        for length in (3, 9):
+            engine.add(tokens(length)[0].tolist(), 3, temperature=0)
+        answers.append(engine.run())
+    assert answers[0] == answers[1]
+    assert "paged_decode" in launches

@@ -1,0 +1,129 @@
+"""`minigpt batch`."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from minigpt.cli.cache_options import CacheOptions, parse_with_cache
+from minigpt.cli.options import ModelOptions, SamplingOptions, require_page
+from minigpt.cli.parsing import refuse_unused
+from minigpt.data.json_lines import read_objects
+from minigpt.errors import InputError, require
+from minigpt.report.terminal import print_json, printable
+from minigpt.system.units import format_bytes
+
+if TYPE_CHECKING:
+    from minigpt.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+EXAMPLE = '{"prompt": "Once upon a time", "max_new_tokens": 20, "seed": 1}'
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """Answer a file of prompts together, with continuous batching on one pool of pages.
+
+    Examples:
+      minigpt batch --prompts prompts.jsonl --max-new-tokens 40
+      minigpt batch --prompts prompts.jsonl --pages 12 --page-size 8 --max-new-tokens 40 --html runs/pool.html
+
+    Common flags:
+      --prompts FILE   JSON Lines, with one request on each line, such as {"prompt": "ROMEO:", "seed": 1}.
+      --model NAME     A model from `minigpt zoo`, the folder of a training run, or a Hugging Face id.
+      --pages N        How many pages the pool has. When they run out, a request is pre-empted.
+      --html FILE      Write a page that plays the pool step by step.
+    """
+
+    prompts: Path
+    """A JSON Lines file. Each record has a prompt or a list of messages, and may have its own max_new_tokens,
+    temperature, top_k, top_p, min_p, seed and stop."""
+    pages: int = 512
+    """How many pages the pool has."""
+    page_size: int = 16
+    """How many tokens a page holds."""
+    tokens_per_step: int = 512
+    """How many tokens one forward pass computes at most. A longer prompt goes in chunks."""
+    chat: bool = False
+    """Treat each prompt as a user's message, and wrap it in the model's chat template."""
+    stop: tuple[str, ...] = ()
+    """End an answer at any of these strings."""
+    encoding: str | None = None
+    """The file's encoding, if it is not Unicode."""
+    fast: bool = False
+    """On a CPU, run small batches on the fast kernels."""
+    html: Path | None = None
+    """Write a self-contained web page that plays the pool step by step."""
+    json: bool = False
+    """Print the result as one JSON object, instead of text."""
+    source: ModelOptions = field(default_factory=ModelOptions)
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    cache: CacheOptions = field(default_factory=CacheOptions)
+
+
+def main(args: Sequence[str], prog: str) -> None:
+    options = parse_with_cache(BatchOptions, args, prog)
+    refuse_unused(args, dict.fromkeys(("store", "capacity"), "a batch always uses the paged store"))
+    require_page(options.html)
+    records = list(read_objects(options.prompts, EXAMPLE, options.encoding))
+    require(records, f"{options.prompts} has no requests; write one on each line, such as {EXAMPLE}.")
+    from minigpt.generation.engine import Engine
+    from minigpt.inspector.pool_page import PoolPage
+    from minigpt.report.transcript import Transcript
+
+    model, tokenizer = options.source.load(compact=options.fast)
+    of_cache: dict[str, Any] = options.cache.keywords() | {"store": "paged"}
+    sizes: dict[str, Any] = {"tokens_per_step": options.tokens_per_step, "fast": options.fast}
+    engine = Engine(model, options.pages, options.page_size, cache=options.cache.cache, **sizes, **of_cache)
+    transcripts = []
+    for where, record in records:  # all are checked before any runs
+        try:
+            ids = _ids_of(record, tokenizer, options.chat)
+            settings: dict[str, Any] = options.sampling.keywords() | {"stop": options.stop}
+            settings |= {name: record[name] for name in settings if record.get(name) is not None}
+            engine.add(ids, **settings)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        transcripts.append(Transcript(tokenizer, ids, engine.waiting[-1].watcher.strings))
+    page = PoolPage(engine, tokenizer) if options.html else None
+
+    started = time.perf_counter()
+    answers = engine.run()
+    seconds = time.perf_counter() - started
+    for transcript, tokens in zip(transcripts, answers.values(), strict=True):
+        transcript.add_all(tokens, model.config.eos_token_ids)
+    result = {
+        "results": [{"text": each.text, "token_ids": each.tokens} for each in transcripts],
+        "prompt_tokens": sum(len(each.prompt) for each in transcripts),
+        "prompt_tokens_computed": engine.prompt_tokens_computed,
+        "peak_cache_bytes": engine.peak_cache_bytes,
+        "preemptions": engine.preemptions,
+        "tokens_per_second": sum(map(len, answers.values())) / seconds,
+    }
+    if options.json:
+        print_json(result)
+    else:
+        _print(result)
+    if page and options.html:
+        page.save(options.html)
+        log.info("Wrote %s; open it in a browser.", options.html)
+
+
+def _ids_of(record: dict[str, Any], tokenizer: "Tokenizer", is_chat: bool) -> list[int]:
+    if "messages" in record and "prompt" not in record:
+        return tokenizer.encode_chat(record["messages"])
+    prompt = record.get("prompt")
+    require(isinstance(prompt, str), f"A request needs text as its prompt, as in {EXAMPLE}.")
+    assert isinstance(prompt, str)
+    return tokenizer.encode_chat(prompt) if is_chat else tokenizer.encode(prompt)
+
+
+def _print(result: dict[str, Any]) -> None:
+    for number, each in enumerate(result["results"]):
+        print(f"[{number}] {printable(each['text'])}\n")
+    print(f"Prompts: {result['prompt_tokens']:,} tokens, for which {result['prompt_tokens_computed']:,} were computed.")
+    print(f"Pool: {format_bytes(result['peak_cache_bytes'])} at its peak. Pre-emptions: {result['preemptions']:,}.")
+    print(f"Speed: {result['tokens_per_second']:,.1f} new tokens/s.")
