@@ -176,8 +176,9 @@ class Scored(Policy):
     def warning_for(self, prompt_length: int) -> str | None:
         if prompt_length > self.budget:
             return None
-        later = "" if self.evict == "once" else f" {type(self).__name__} evicts once the text outgrows the budget."
-        return f"The prompt's {prompt_length} tokens fit the budget of {self.budget}, so nothing was dropped.{later}"
+        later = {"always": " Eviction starts once the text outgrows it.", "turns": " A later turn may be compressed."}
+        now = f"The prompt's {prompt_length} tokens fit the budget of {self.budget}, so nothing was dropped."
+        return now + later.get(self.evict, "")
 
     def label(self) -> str:
         is_default = self.allocation == type(self).allocation

@@ -19,7 +19,10 @@ from minigpt.kernels.inputs import KV
 
 
 class RewindingTrial:
-    """A full cache gives a chunk the logits that its tokens would get one at a time, and can forget them again."""
+    """A full cache gives a chunk the logits that its tokens would get one at a time, and can forget them again.
+
+    It also serves any cache when there is only one token, since nothing can then be rejected.
+    """
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -30,7 +33,10 @@ class RewindingTrial:
         return forward(ids, self.cache)[0]
 
     def commit(self, count: int) -> Iterator[None]:
-        """Keep the first `count` tokens. Each time that this yields, the cache holds one more of them."""
+        """Keep the first `count` tokens. Each time that this yields, the cache holds one more of them.
+
+        One rewind would do, if the caller took all the tokens at once. But it may stop after any of them.
+        """
         cache = self.cache
         if cache.seen == self.start + 1:
             yield

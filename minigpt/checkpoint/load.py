@@ -89,6 +89,9 @@ def load(
     path = Path(source).expanduser()
     model.name = path.resolve().name if path.is_dir() else str(source)  # a shared page should not give away a path
     model.tokenizer = tokenizer
+    if weight_bits and device.type == "cpu":  # compile its product now, and not while someone times a prefill
+        with torch.no_grad():
+            model(torch.zeros(1, 1, dtype=torch.long))
     return model, tokenizer
 
 

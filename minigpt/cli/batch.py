@@ -11,7 +11,7 @@ from minigpt.cli.cache_options import CacheOptions, parse_with_cache
 from minigpt.cli.options import ModelOptions, SamplingOptions, require_page
 from minigpt.cli.parsing import refuse_unused
 from minigpt.data.json_lines import read_objects
-from minigpt.errors import InputError, require
+from minigpt.errors import InputError, require, require_integer
 from minigpt.report.terminal import print_json, printable
 from minigpt.system.units import format_bytes
 
@@ -78,7 +78,8 @@ def main(args: Sequence[str], prog: str) -> None:
     of_cache: dict[str, Any] = options.cache.keywords() | {"store": "paged"}
     sizes: dict[str, Any] = {"tokens_per_step": options.tokens_per_step, "fast": options.fast}
     engine = Engine(model, options.pages, options.page_size, cache=options.cache.cache, **sizes, **of_cache)
-    transcripts = []
+    options.sampling.sampler(model.config)  # a bad flag must not be blamed on a record
+    require_integer("max_new_tokens", options.sampling.max_new_tokens)
     for where, record in records:  # all are checked before any runs
         try:
             ids = _ids_of(record, tokenizer, options.chat)
@@ -87,16 +88,19 @@ def main(args: Sequence[str], prog: str) -> None:
             engine.add(ids, **settings)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        transcripts.append(Transcript(tokenizer, ids, engine.waiting[-1].watcher.strings))
+        for name in sorted(record.keys() - {"prompt", "messages", *settings}):
+            log.warning("Ignoring the field %r; a request may set %s.", name, ", ".join(settings))
+    requests = list(engine.waiting)
+    transcripts = [Transcript(tokenizer, list(each.tokens), each.watcher.strings) for each in requests]
     page = PoolPage(engine, tokenizer) if options.html else None
 
     started = time.perf_counter()
     answers = engine.run()
     seconds = time.perf_counter() - started
-    for transcript, tokens in zip(transcripts, answers.values(), strict=True):
-        transcript.add_all(tokens, model.config.eos_token_ids)
+    for transcript, request in zip(transcripts, requests, strict=True):
+        transcript.add_all(answers[request.number], request.stop)
     result = {
-        "results": [{"text": each.text, "token_ids": each.tokens} for each in transcripts],
+        "results": [{"text": each.text, "token_ids": each.tokens, "stop": each.stop} for each in transcripts],
         "prompt_tokens": sum(len(each.prompt) for each in transcripts),
         "prompt_tokens_computed": engine.prompt_tokens_computed,
         "peak_cache_bytes": engine.peak_cache_bytes,
@@ -114,6 +118,7 @@ def main(args: Sequence[str], prog: str) -> None:
 
 def _ids_of(record: dict[str, Any], tokenizer: "Tokenizer", is_chat: bool) -> list[int]:
     if "messages" in record and "prompt" not in record:
+        require(tokenizer.chat_template, "This model has no chat template for messages; give a prompt instead.")
         return tokenizer.encode_chat(record["messages"])
     prompt = record.get("prompt")
     require(isinstance(prompt, str), f"A request needs text as its prompt, as in {EXAMPLE}.")
@@ -123,7 +128,8 @@ def _ids_of(record: dict[str, Any], tokenizer: "Tokenizer", is_chat: bool) -> li
 
 def _print(result: dict[str, Any]) -> None:
     for number, each in enumerate(result["results"]):
-        print(f"[{number}] {printable(each['text'])}\n")
+        note = " (cut off where the context is full)" if each["stop"] == "context" else ""
+        print(f"[{number}]{note} {printable(each['text'])}\n")
     print(f"Prompts: {result['prompt_tokens']:,} tokens, for which {result['prompt_tokens_computed']:,} were computed.")
     print(f"Pool: {format_bytes(result['peak_cache_bytes'])} at its peak. Pre-emptions: {result['preemptions']:,}.")
     print(f"Speed: {result['tokens_per_second']:,.1f} new tokens/s.")

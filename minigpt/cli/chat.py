@@ -14,7 +14,7 @@ from minigpt.cli.infer_options import InferOptions
 from minigpt.cli.monitor import report_check
 from minigpt.data.tokenizer import Tokenizer
 from minigpt.errors import InputError, require
-from minigpt.generation.conversation import Conversation, Turn
+from minigpt.generation.conversation import Conversation, Turn, way_out_of_context
 from minigpt.generation.loop import Decoding, steps_of
 from minigpt.model import Model
 from minigpt.report.terminal import print_json, printable
@@ -89,7 +89,7 @@ class Chat:
         if turn.forgotten:
             line += f" An earlier turn now has other tokens, so it forgot {turn.forgotten:,}."
         if transcript.stop == "context":
-            line += " It is full; with --cache streaming, a conversation can go on for ever."
+            line += f" It is full. {way_out_of_context(self.cache)}"
         say = log.info if self.options.json or self.options.text_only else print
         say(f"[{line}]")
 

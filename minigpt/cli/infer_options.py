@@ -11,7 +11,7 @@ from minigpt.checkpoint.generation_config import GENERATION, IMPLEMENTED, PASSED
 from minigpt.cli.cache_options import CacheOptions, parse_with_cache
 from minigpt.cli.options import ModelOptions, PromptOptions, SamplingOptions, require_page
 from minigpt.cli.parsing import refuse_unused
-from minigpt.errors import InputError, require
+from minigpt.errors import InputError, require, require_integer
 
 if TYPE_CHECKING:
     from minigpt.cache.cache import Cache
@@ -44,7 +44,10 @@ class DraftOptions:
         draft: Any = self.draft
         if draft not in (None, "lookup"):
             source = replace(options.source, model=draft, preset=None, attention=None, position=None, mla_decode=None)
-            draft, _ = source.load(compact=options.fast)
+            try:
+                draft, _ = source.load(compact=options.fast)
+            except InputError as error:
+                raise InputError(f"--draft takes lookup, self or a model. {error}") from None
         return lambda: draft
 
 
@@ -162,6 +165,9 @@ def parse_options(args: Sequence[str], prog: str | None = None) -> InferOptions:
         refuse_unused(args, {"draft_tokens": "it is an option of --draft"})
     if options.speculation.draft != "self":
         refuse_unused(args, dict.fromkeys(("draft_cache", "draft_budget"), "it is an option of --draft self"))
+    require_integer("--draft-budget", options.speculation.draft_budget)
+    if any("\\n" in each for each in options.stop):
+        log.warning("A --stop string holds a backslash and an n. For a line break, write $'\\n' in bash or zsh.")
     require(all(options.stop), "A --stop string is empty; give some text.")
     if options.interactive:
         require(not (options.step or options.html), "--step and --html follow one answer; leave out --interactive.")

@@ -15,6 +15,13 @@ class Turn(NamedTuple):
     forgotten: int  # how many tokens the cache had to give up
 
 
+def way_out_of_context(cache: Cache) -> str:
+    if cache.config.position == "learned":
+        return "A model with learned positions can't go past that, so start a new conversation."
+    endless = "landmark" if cache.config.landmark_block else "streaming"
+    return f"Start a new conversation. With --cache {endless} and a budget inside the context, it can go on for ever."
+
+
 class Conversation:
     """With a chat template, the turns are messages. Without one, each line simply continues the text."""
 
@@ -35,8 +42,8 @@ class Conversation:
         limit = self.cache.context
         require(
             limit is None or len(ids) <= limit,
-            f"With this message the conversation would have {len(ids):,} tokens, and the context is {limit}. Send a "
-            "shorter one, or start again. With --cache streaming, a conversation can go on for ever.",
+            f"With this message the conversation would have {len(ids):,} tokens, and the context is {limit}. "
+            + way_out_of_context(self.cache),
         )
         # A template may rewrite earlier turns, as some do to drop old reasoning. The last token must be computed anew.
         held = self.cache.seen

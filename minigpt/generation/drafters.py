@@ -97,7 +97,9 @@ def make_drafter(draft: Draft, tokens: int, model: Model, cache: Cache, fast: bo
     if draft == "self":
         draft = small_cache(model)
     if not isinstance(draft, Cache):
-        raise InputError(f"draft is {draft!r}; give 'lookup', a model from minigpt.load, or a cache of this model.")
+        raise InputError(
+            f"draft is a {type(draft).__name__}; give 'lookup', a model such as minigpt.load(name)[0], or a cache."
+        )
     require(draft is not cache and draft.seen == 0, "The draft needs an empty cache of its own; make a new one.")
     draft.attach(model)
     return ModelDrafter(tokens, model, fast_on_a_cpu(model) if fast else model, draft)

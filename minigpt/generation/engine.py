@@ -1,4 +1,4 @@
-"""Continuous batching: the batch is chosen anew for every forward pass, so no request waits for the longest.
+"""Continuous batching: the batch is chosen anew for every forward pass, so a finished request frees its place.
 
 Each step spends a budget of tokens. Running requests come first, oldest first; what is left admits waiting ones, and
 a long prompt goes in a chunk at a time. All caches take their pages from one pool. When it runs out, the newest
@@ -45,8 +45,8 @@ class Engine:
     ) -> None:
         require_integer("tokens_per_step", tokens_per_step)
         self.model = model
-        self.forward = fast_on_a_cpu(model) if fast else model
         self.pages = SharedPages(model, pages, page_size, cache, cache_options)
+        self.forward = fast_on_a_cpu(model) if fast else model
         self.tokens_per_step = tokens_per_step
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
@@ -87,7 +87,7 @@ class Engine:
             observe(work)
         for request, _ in work:
             self.pages.publish(request)
-            if request.is_finished:
+            if request.stop:
                 self.results[request.number] = request.tokens[request.prompt_length :]
                 self._remove(request)
         self.is_mid_step = False

@@ -12,7 +12,7 @@ from minigpt.cache.policy import Policy
 from minigpt.cache.stores.paged import PagedStore
 from minigpt.errors import require, require_integer
 from minigpt.generation.sampling import Sampler
-from minigpt.generation.steps import why_stop
+from minigpt.generation.steps import Stop, why_stop
 from minigpt.generation.stopping import StopWatcher
 from minigpt.model import Model
 from minigpt.system.machine import require_memory
@@ -29,7 +29,7 @@ class Request:
     cache: Cache | None = None  # while it is running
     names: list[bytes] = field(default_factory=list)  # of its full pages
     published: int = 0  # how many of those are in the pool under their names
-    is_finished: bool = False
+    stop: Stop | None = None  # why it has finished, once it has
 
     @property
     def open_cache(self) -> Cache:
@@ -63,7 +63,9 @@ class Request:
         self.tokens.append(token)
         is_last = len(self.tokens) - self.prompt_length == self.max_new_tokens
         cache = self.open_cache
-        self.is_finished = self.watcher.ends_with(token) or bool(why_stop(token, cache.config, is_last, cache.is_full))
+        self.stop = why_stop(token, cache.config, is_last, cache.is_full)
+        if self.stop != "eos" and self.watcher.ends_with(token):
+            self.stop = "stop"
         return token
 
 
@@ -71,6 +73,8 @@ class SharedPages:
     """Every request's cache is a fork of one empty cache, and so uses the same pool in each layer."""
 
     def __init__(self, model: Model, pages: int, page_size: int, policy: str | Policy, options: dict[str, Any]) -> None:
+        require(isinstance(model, Model), "Give the engine a model, as in: model, tokenizer = minigpt.load(name).")
+        require(pages is not None and page_size is not None, "pages and page_size must be whole numbers, not None.")
         require_integer("pages", pages)
         require(options.pop("store", "paged") == "paged", "An engine's store is always paged; leave out store.")
         self.config = model.config

@@ -24,8 +24,9 @@ class FusedCaches:
 
     def __init__(self, rope: Rotary, splits: int) -> None:
         self.config = rope.config
-        self.angles = np.concatenate([rope.cos.numpy()[0], rope.sin.numpy()[0]] * 2)  # see `append_and_attend`
-        self.sink_position: int | None = None  # that of the last two of those
+        # The cos and sin of the new tokens, and again those of the sinks' query, which start out the same.
+        self.angles = np.concatenate([rope.cos.numpy()[0], rope.sin.numpy()[0]] * 2)
+        self.sink_position: int | None = None  # of that query, once it differs
         self.splits = splits
         self.rules: dict[int, StaticRule | None] = {}  # by the policy's id
         self.evicted: dict[int, int] = {}  # layers with the same policy evict the same slot
@@ -74,7 +75,8 @@ class FusedCaches:
             assert rule.survivors is not None
             length = layer.store.length
             kept = rule.survivors(layer.store.positions[:, :1, :length])
-            self.evicted[id(layer.policy)] = int(kept.flatten().bincount(minlength=length).argmin())
+            times_kept = kept.flatten().bincount(minlength=length)  # 1 for every slot but one
+            self.evicted[id(layer.policy)] = int(times_kept.argmin())
         return self.evicted[id(layer.policy)]
 
 

@@ -39,9 +39,7 @@ class PoolPage:
             store = stores_of(request.open_cache)[0]
             row = {"number": request.number, "table": list(store.table), "stored": store.length}
             row |= {"span": spans.get(request.number, 0), "seen": request.computed, "prompt": request.prompt_length}
-            running.append(
-                row | {"generated": len(request.tokens) - request.prompt_length, "ends": request.is_finished}
-            )
+            running.append(row | {"generated": len(request.tokens) - request.prompt_length, "ends": bool(request.stop)})
         pool = engine.pages.pools[0]
         queue = [engine.waiting[index].number for index in range(min(QUEUE_SHOWN, len(engine.waiting)))]
         step = {"running": running, "queue": queue, "waiting": len(engine.waiting)}

@@ -34,10 +34,10 @@ class Transcript:
         self.seconds.append(seconds)
         return text
 
-    def add_all(self, tokens: Sequence[int], end_ids: Sequence[int]) -> None:
+    def add_all(self, tokens: Sequence[int], stop: str | None) -> None:
         for token in tokens[:-1]:
             self.add(token, 0, None)
-        self.add(tokens[-1], 0, "eos" if tokens[-1] in end_ids else "max_new_tokens")
+        self.add(tokens[-1], 0, stop)
 
     def in_context(self) -> str:
         prompt = self.tokenizer.decode(self.prompt)

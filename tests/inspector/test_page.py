@@ -1,5 +1,6 @@
 """The inspector's page in Chromium: opened from a file, and inline in a notebook that was really executed."""
 
+import json
 import re
 import shutil
 
@@ -375,3 +376,24 @@ def test_going_back_never_leaves_the_text_scrolled_to_nothing(tmp_path, open_pag
     assert frame.locator(".text").evaluate("box => box.scrollTop") > 0
     frame.fill("#step", "0")
     expect(frame.locator(".text .sampled")).to_be_in_viewport()
+
+
+def test_the_pool_page_plays_sharing_and_preemption(browser, cli, tmp_path):
+    records = [{"prompt": f"Now is the winter {HOSTILE[:30]}{number}", "seed": number} for number in range(4)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = ["--prompts", tmp_path / "a.jsonl", "--pages", 12, "--page-size", 8, "--max-new-tokens", 24]
+    result = cli("batch", "--preset", "default", *flags, "--html", tmp_path / "a.html", "--json").json
+    page = browser.new_page()
+    errors, events = [], ""
+    page.on("pageerror", errors.append)
+    page.goto((tmp_path / "a.html").as_uri())
+    expect(page.locator("#queue .chip")).to_have_text(["1", "2", "3"])
+    page.click("#next")
+    expect(page.locator("#pool .shared")).to_have_count(6)
+    expect(page.locator("#running tr").first).to_contain_text(HOSTILE[:30])
+
+    for _ in range(int(page.get_attribute("#step", "max")) - 1):
+        page.keyboard.press("ArrowRight")
+        events += page.inner_text("#events")
+    assert events.count("is pre-empted") == result["preemptions"] > 0
+    assert (events.count("finishes"), errors) == (4, [])
