@@ -1,6 +1,6 @@
 """Each cache method's speed beside the full cache, absorbed MLA's beside expanded, and our product beside PyTorch's.
 
-Usage: python benchmarks/method_speed.py [decode] [mla] [criti] [criti-long] [linear]
+Usage: python benchmarks/method_speed.py [decode] [fast-streaming] [mla] [criti] [criti-long] [linear]
 """
 
 import sys
@@ -37,6 +37,17 @@ def decode() -> None:
     show("decode at 4,096", race(decoders, 11))
 
 
+def fast_streaming() -> None:
+    model, tokenizer = minigpt.load(SMOL, compact=True)
+    decoders = {
+        "full at 128": Decoder(model, sample_ids(tokenizer, 128), model.new_cache(), 24, fast=True),
+        "streaming at 4,096": Decoder(
+            model, sample_ids(tokenizer, 4096), model.new_cache("streaming", budget=512), 24, True
+        ),
+    }
+    show("--fast", race(decoders, 11))
+
+
 def mla() -> None:
     shape, models = replace(PRESETS["small"][0], attention="mla", max_seq_len=4100), {}
     for form in ("expanded", "absorbed"):
@@ -70,6 +81,6 @@ def products() -> None:
 if __name__ == "__main__":
     keep_freed_memory()
     parts = {"decode": decode, "mla": mla, "criti": partial(criti, 8000, 3), "criti-long": partial(criti, 20_000, 1)}
-    parts["linear"] = products
+    parts |= {"fast-streaming": fast_streaming, "linear": products}
     for name in sys.argv[1:] or parts:
         parts[name]()

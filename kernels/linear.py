@@ -15,6 +15,7 @@ from torch import Tensor
 HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
 SMALL_PRODUCT = 1 << 18  # multiplications; below this, the call costs more than the arithmetic
 LARGE_PRODUCT = 1 << 22
+FEW_ROWS = 48
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -30,6 +31,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         out = _one_row(x, weight)
         return out if bias is None else out + bias
     # GPT-2, whose layers have biases, magnifies rounding a thousandfold. Only F.linear matches transformers there.
+    is_few_rows = x.numel() <= FEW_ROWS * weight.size(1) and weight.numel() >= SMALL_PRODUCT
+    if is_few_rows and bias is None and not torch.is_grad_enabled():
+        # oneDNN first rearranges its second argument. For a batch that is decoding, that had better be x.
+        return _onednn(weight, x.reshape(-1, weight.size(1))).T.reshape(*x.shape[:-1], -1).contiguous()
     if multiplications < LARGE_PRODUCT or bias is not None:
         return F.linear(x, weight, bias)
     return _OneDNNLinear.apply(x, weight)

@@ -33,7 +33,7 @@ class BatchOptions(BenchOptions):
 
 @dataclass(frozen=True)
 class SpeculateOptions(BenchOptions):
-    """Time speculative against plain decoding, both with --fast, on an answer that copies and one that doesn't.
+    """Time speculative against plain decoding, on the fast path, for an answer that copies and one that doesn't.
 
     Examples:
       minigpt bench speculate

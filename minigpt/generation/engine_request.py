@@ -110,6 +110,8 @@ class SharedPages:
     def have_room_for(self, work: Sequence[tuple[Request, int]]) -> bool:
         """Whether every layer's pool can take these further tokens of these requests."""
         needed = [pool.pages_in_use for pool in self.pools]
+        if max(needed) + sum(self._pages_for(tokens) + 1 for _, tokens in work) <= self.limit:
+            return True  # there is so much room that no table need be looked at
         for request, tokens in work:
             slots = self.config.slots_between(request.computed, request.computed + tokens)
             for layer, store in enumerate(stores_of(request.open_cache)):

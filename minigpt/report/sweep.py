@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from rich.text import Text
 
 from minigpt.report.plots import save_plot
 from minigpt.report.terminal import finite, format_table, one_line
@@ -49,7 +48,7 @@ class SweepResult:
             sign = 1 if task in LOWER_IS_BETTER else -1
             ranking = sorted(rows, key=lambda row: (row.cache != "full", -(row.budget or 0), sign * row.score))
             header = ["cache", "budget", "score", "95% interval", "stored", "tokens read"]
-            table = Text.from_ansi(format_table(header, map(_cells, ranking))).plain.rstrip() + "\n"  # with no styles
+            table = format_table(header, map(_cells, ranking), for_a_file=True)
             tables.append(f"{one_line(self._title(task))}, samples: {rows[0].samples}\n{table}")
             if task not in LOWER_IS_BETTER and rows[0].score == 0:
                 tables[-1] += "The full cache scores 0, so this task can't rank the methods on this model.\n"

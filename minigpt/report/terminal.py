@@ -25,8 +25,15 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def console(stderr: bool = False) -> Console:
-    plain = Console(stderr=stderr, force_jupyter=False, markup=False, emoji=False, highlight=False)
+def console(stderr: bool = False, for_a_file: bool = False) -> Console:
+    plain = Console(
+        stderr=stderr,
+        force_terminal=False if for_a_file else None,
+        force_jupyter=False,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
     if not plain.is_terminal:
         plain.width = 160  # output to a file or a pipe need not wrap at 80 columns
     return plain
@@ -36,13 +43,13 @@ def print_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None
     print(format_table(header, rows), end="")
 
 
-def format_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+def format_table(header: Sequence[str], rows: Iterable[Iterable[object]], for_a_file: bool = False) -> str:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*(one_line(str(cell)) for cell in row))
-    output = console()
+    output = console(for_a_file=for_a_file)
     with output.capture() as captured:
         output.print(table)
     return captured.get()
