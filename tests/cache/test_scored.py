@@ -15,6 +15,7 @@ from minigpt.inspector.page import trace_of
 
 SCORED = ["snapkv", "h2o", "tova", "keynorm", "expected", "kvzip", "random"]
 SHAPES = [*((kind, None) for kind in ATTENTIONS), ("gqa", "decoupled"), ("gqa", "learned")]
+QUICK_SHAPES = [("gqa", None), ("mla", None)]
 SETTINGS = [
     *((name, {}) for name in SCORED[1:]),
     ("snapkv", {"allocation": "adaptive", "evict": "turns"}),
@@ -42,7 +43,10 @@ def logits_of(model, cache, prompt=37, chunks=(16, 20, 1, 1, 1, 1, 4, 1, 1)):
 
 
 @pytest.mark.parametrize(("name", "options"), SETTINGS, ids=str)
-@pytest.mark.parametrize(("attention", "position"), SHAPES)
+@pytest.mark.parametrize(
+    ("attention", "position"),
+    [each if each in QUICK_SHAPES else pytest.param(*each, marks=pytest.mark.slow) for each in SHAPES],
+)
 def test_a_method_equals_its_slow_form(attention, position, name, options):
     model = tiny_model(attention, position, n_layers=3)
     fast = logits_of(model, model.new_cache(name, budget=16, **options))
