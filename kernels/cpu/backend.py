@@ -37,7 +37,8 @@ def attend(query: Tensor, kv: KV, scale: float, visible: Visible) -> Tensor:
     kv_heads, slots = kv.key.shape[1:3]
     key_width = kv.key.size(3) + (0 if kv.rope_key is None else kv.rope_key.size(3))
     is_plain = visible.is_plain(slots) and visible.causal and width == key_width
-    if batch > 1 or not is_plain or not covers(query[:, 0]):
+    is_shared = kv.rope_key is None or kv.rope_key.size(1) == 1  # not so, once each head has gathered its own slots
+    if batch > 1 or not is_plain or not is_shared or not covers(query[:, 0]):
         return sdpa.attend(query, kv, scale, visible)
     keys, capacity = as_table(kv.key)
     values, capacity_of_values = as_table(kv.values)

@@ -56,6 +56,11 @@ def test_attention(heads, kv_heads, is_latent, rope):
         assert_same(backend.attend(query, kv, 0.7, CAUSAL).double(), expected, 1e-4)
 
 
+def test_heads_that_have_gathered_their_own_rotary_keys():
+    query, kv = torch.randn(1, 3, 1, 10), KV(torch.randn(1, 3, 7, 6), None, torch.randn(1, 3, 7, 4))
+    assert_same(backend.attend(query, kv, 0.7, CAUSAL), reference.attend(query, kv, 0.7, CAUSAL), 1e-5)
+
+
 @pytest.mark.parametrize("splits", [1, 3, 16])
 def test_attention_in_any_number_of_splits_with_sinks_and_a_window(splits):
     key, value, query, other = torch.randn(2, 11, 6), torch.randn(2, 11, 6), torch.randn(2, 3, 6), torch.randn(2, 3, 6)

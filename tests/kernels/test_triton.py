@@ -238,7 +238,7 @@ def test_the_benchmark_checks_and_reports_every_case(tmp_path, capsys):
 )
 def test_kernels_compile_fit_use_tensor_cores_and_do_not_spill(architecture, dtype):
     rows = compile_report([architecture], dtype)
-    assert len({row["kernel"] for row in rows}) == 10
+    assert len({row["kernel"] for row in rows}) == 11
     for row in rows:
         assert row["shared_bytes"] <= SHARED_MEMORY[architecture], row
         assert row["spilled_bytes"] == 0, row
@@ -250,7 +250,7 @@ def test_kernels_compile_fit_use_tensor_cores_and_do_not_spill(architecture, dty
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_kernels_fit_a_t4(dtype):
     rows = compile_report([75], dtype)
-    assert len({row["kernel"] for row in rows}) == 10
+    assert len({row["kernel"] for row in rows}) == 11
     assert [row for row in rows if row["shared_bytes"] > 64 * 1024] == []
 
 
