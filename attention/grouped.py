@@ -11,6 +11,7 @@ from minigpt.attention.rope import Rotary
 from minigpt.cache.interface import AttentionCache
 from minigpt.cache.layer import LayerCache
 from minigpt.cache.policy import Policy
+from minigpt.cache.shared import new_layer_cache
 from minigpt.cache.stores.store import Store
 from minigpt.config import Config, LayerConfig
 from minigpt.kernels.inputs import KV
@@ -51,4 +52,4 @@ class GroupedAttention(nn.Module):
         return self.o_proj(out.transpose(1, 2).flatten(2))  # (B, T, C)
 
     def new_cache(self, policy: Policy, store: Store) -> LayerCache:
-        return LayerCache(self.config, self.layer, policy, store, kv_heads=self.n_kv_heads)
+        return new_layer_cache(self.config, self.layer, policy, store, kv_heads=self.n_kv_heads)

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from minigpt.attention.rope import Rotary
+from minigpt.attention.shared import OWNERS_KV
 from minigpt.cache.interface import AttentionCache
 from minigpt.cache.layer import LayerCache
 from minigpt.cache.policy import Policy
+from minigpt.cache.shared import new_layer_cache
 from minigpt.cache.stores.store import Store
 from minigpt.config import Config, LayerConfig
 from minigpt.kernels.inputs import KV
@@ -43,9 +45,10 @@ class LatentAttention(nn.Module):
             self.q_a_layernorm = latent_norm(config.q_latent_dim)
             self.q_b_proj = Linear(config.q_latent_dim, heads * config.head_dim)
         else:
-            self.q_proj = Linear(config.d_model, heads * config.head_dim)
-        self.kv_a_proj_with_mqa = Linear(config.d_model, self.latent_dim + config.rope_dim, bias)
-        self.kv_a_layernorm = latent_norm(self.latent_dim)
+            self.q_proj = Linear(config.d_model, heads * config.head_dim, config.query_bias)
+        if layer.stores_tokens:  # otherwise it reads an earlier layer's latents
+            self.kv_a_proj_with_mqa = Linear(config.d_model, self.latent_dim + config.rope_dim, bias)
+            self.kv_a_layernorm = latent_norm(self.latent_dim)
         self.kv_b_proj = Linear(self.latent_dim, heads * (config.key_dim + config.value_dim))  # U and V
         self.o_proj = Linear(heads * config.value_dim, config.d_model, bias=config.attention_bias == "all")
 
@@ -53,11 +56,7 @@ class LatentAttention(nn.Module):
         config = self.config
         query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if config.q_latent_dim else self.q_proj(x)
         query = query.unflatten(2, (config.n_heads, -1)).transpose(1, 2)  # (B, H, T, D)
-
-        compressed = self.kv_a_proj_with_mqa(x).unsqueeze(1)  # (B, 1, T, latent + R)
-        latent = self.kv_a_layernorm(compressed[..., : self.latent_dim])
-        rope_key = compressed[..., self.latent_dim :] if config.rope_dim else None
-        stored = KV(key=latent, rope_key=rope_key)
+        stored = self.compress(x) if self.layer.reads_from is None else OWNERS_KV
 
         # Absorbing makes every product with a key wider, which pays only when few queries read many keys.
         if cache.decoding and config.mla_decode == "absorbed":
@@ -65,6 +64,13 @@ class LatentAttention(nn.Module):
         else:
             out = cache.attend(query, stored, rope, self.scale, expand=self.expand)
         return self.o_proj(out.transpose(1, 2).flatten(2))  # (B, T, C)
+
+    def compress(self, x: Tensor) -> KV:
+        """What the new tokens store: their latents, and the rotary key that all heads share."""
+        compressed = self.kv_a_proj_with_mqa(x).unsqueeze(1)  # (B, 1, T, latent + R)
+        latent = self.kv_a_layernorm(compressed[..., : self.latent_dim])
+        rope_key = compressed[..., self.latent_dim :] if self.config.rope_dim else None
+        return KV(key=latent, rope_key=rope_key)
 
     def expand(self, stored: KV) -> KV:
         """Rebuild every head's keys and values from the latents: (B, 1, S, latent) -> (B, H, S, D)."""
@@ -85,4 +91,4 @@ class LatentAttention(nn.Module):
         return mixed_latent @ value_up.transpose(1, 2)
 
     def new_cache(self, policy: Policy, store: Store) -> LayerCache:
-        return LayerCache(self.config, self.layer, policy, store, kv_heads=1)  # all query heads read the one latent
+        return new_layer_cache(self.config, self.layer, policy, store, kv_heads=1)  # all heads read the one latent

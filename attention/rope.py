@@ -2,7 +2,8 @@
 
 RoPE rotates a query and a key by angles in proportion to their positions, so that their product depends only on
 the distance between them. Plain RoPE rotates the whole head. Decoupled RoPE rotates only a narrow key that all
-heads share, and the last channels of each query, which are multiplied with that key.
+heads share, and the last channels of each query, which are multiplied with that key. In between, a model may rotate
+only the last channels of every head.
 """
 
 from dataclasses import dataclass, replace
@@ -14,20 +15,23 @@ from minigpt.attention.rope_scaling import stretch
 from minigpt.config import Config
 from minigpt.kernels.backends import SDPA, Kernels
 from minigpt.kernels.inputs import KV
+from minigpt.layer_config import RopeConfig
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """The rotations for some positions. For a model with learned positions, it rotates nothing."""
+    """The rotations for some positions. For learned positions or a NoPE layer, it rotates nothing."""
 
-    config: Config
+    config: Config | RopeConfig
     positions: Tensor  # (B, T)
     cos: Tensor  # (B, 1, T, R), where R is the number of channels that are rotated
     sin: Tensor  # (B, 1, T, R), with its first half negated
     kernels: Kernels = SDPA
 
     @classmethod
-    def of(cls, config: Config, positions: Tensor, dtype: torch.dtype, kernels: Kernels = SDPA) -> "Rotary":
+    def of(
+        cls, config: Config | RopeConfig, positions: Tensor, dtype: torch.dtype, kernels: Kernels = SDPA
+    ) -> "Rotary":
         # Angles are in float64: in float32, one at position 1,000,000 is off by 0.03. MPS has no float64.
         exact = positions.cpu() if positions.is_mps else positions
         angles = exact[:, None, :, None] * frequencies(config, exact.device)  # (B, 1, T, R/2)
@@ -38,9 +42,6 @@ class Rotary:
 
     def queries(self, query: Tensor) -> Tensor:
         """Rotate (B, H, T, D) queries."""
-        if self.config.position == "decoupled":
-            width = self.config.rope_dim
-            return torch.cat([query[..., :-width], self._rotate(query[..., -width:])], dim=-1)
         return self._rotate(query)
 
     def keys(self, kv: KV) -> KV:
@@ -53,6 +54,10 @@ class Rotary:
         """The rotations for other (B, T) positions, for policies that renumber tokens."""
         return self.of(self.config, positions, self.cos.dtype, self.kernels)
 
+    def under(self, config: RopeConfig) -> "Rotary":
+        """The rotations for the same positions, in a layer with other settings."""
+        return self.of(config, self.positions, self.cos.dtype, self.kernels)
+
     def averaged(self) -> "Rotary":
         """The mean of these rotations, for a query whose position could be any of them."""
         return replace(self, cos=self.cos.mean(dim=2, keepdim=True), sin=self.sin.mean(dim=2, keepdim=True))
@@ -63,12 +68,15 @@ class Rotary:
         return replace(self, positions=positions, cos=self.cos[rows, :, tokens], sin=self.sin[rows, :, tokens])
 
     def _rotate(self, x: Tensor) -> Tensor:
-        if self.config.position == "learned":
+        width = self.config.rope_dim
+        if width == x.shape[-1]:
+            return self.kernels.rotate(x, self.cos.to(x.dtype), self.sin.to(x.dtype))
+        if width == 0:
             return x
-        return self.kernels.rotate(x, self.cos.to(x.dtype), self.sin.to(x.dtype))
+        return torch.cat([x[..., :-width], self._rotate(x[..., -width:])], dim=-1)
 
 
-def frequencies(config: Config, device: torch.device) -> Tensor:
+def frequencies(config: Config | RopeConfig, device: torch.device) -> Tensor:
     """Radians per position, for each pair of channels: (R/2,). A buffer would be rounded by a cast to 16 bits."""
     pairs = torch.arange(0, config.rope_dim, 2, dtype=torch.float64, device=device)
     plain = config.rope_base ** (-pairs / config.rope_dim)

@@ -7,12 +7,12 @@ policy only ever sees one sequence, and never sees padding.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from minigpt.cache.interface import AttentionCache, CachedModel, Expand, ModelCache, Rope, check_ids
+from minigpt.cache.interface import AttentionCache, CachedModel, Expand, ModelCache, Rope, Update, check_ids
 from minigpt.cache.layer import LayerCache
 from minigpt.cache.stacked import StackedLayer, can_stack
 from minigpt.errors import require
@@ -95,7 +95,7 @@ class Batch:
 class SpanLayer:
     """One layer's attention for a whole batch."""
 
-    caches: Sequence[AttentionCache]
+    caches: Sequence[Any]  # each an AttentionCache or a Recurrence
     places: Sequence[tuple[slice, slice]]
 
     def attend(self, query: Tensor, kv: KV, rope: Rope, scale: float, expand: Expand | None = None) -> Tensor:
@@ -107,6 +107,13 @@ class SpanLayer:
         out = outputs[0].new_zeros(*query.shape[:3], outputs[0].size(3))  # (B, H, T, Dv)
         for output, (rows, tokens) in zip(outputs, self.places, strict=True):
             out[rows, :, tokens] = output
+        return out
+
+    def recur(self, update: Update, inputs: Tensor) -> Tensor:
+        outputs = [cache.recur(update, inputs[place]) for cache, place in zip(self.caches, self.places, strict=True)]
+        out = outputs[0].new_zeros(*inputs.shape[:2], outputs[0].size(2))
+        for output, place in zip(outputs, self.places, strict=True):
+            out[place] = output
         return out
 
     @property

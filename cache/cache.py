@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from minigpt.cache.assignment import context_of, policies_of_layers
 from minigpt.cache.batch import PaddedRows
 from minigpt.cache.identity import check_can_continue, check_shape
 from minigpt.cache.interface import AttentionCache, CachedModel, check_context, check_ids
@@ -54,9 +55,8 @@ class Cache(Measured):
             config, policy, store, capacity, page_size, make_codec(kv_codec, kv_bits), kv_tail
         )
         self.policy: Policy = policy if prefill is None else replace(prefill, inner=policy)
-        self.layer_policies = _policies_of_layers(self.policy, config)
-        limits = [each.context(config) for each in self.layer_policies]
-        self.context = min((limit for limit in limits if limit is not None), default=None)
+        self.layer_policies = policies_of_layers(self.policy, config)
+        self.context = context_of(self.policy, self.layer_policies, config)
 
         self.model: CachedModel | None = None  # the one that fills it, which also builds its layers
         self.dtype: torch.dtype | None = None
@@ -210,9 +210,9 @@ class Cache(Measured):
 
     @property
     def is_plain(self) -> bool:
-        """True if it keeps every token exactly, one in each slot, and nothing watches it."""
+        """True if every layer keeps every token exactly, one in each slot, and nothing watches it."""
         is_exact = all(layer.policy.is_exact for layer in self.layers) and not self.store_choice.codec
-        return is_exact and not self.config.landmark_block
+        return is_exact and self.config.all_layers_grow and not self.config.landmark_block
 
     def next_chunk_size(self) -> int:
         """How many tokens a prefill should feed in its next call."""
@@ -311,8 +311,11 @@ class Cache(Measured):
         self.in_inference_mode = torch.is_inference_mode_enabled()
 
     def _build_layers(self, model: CachedModel) -> None:
-        new_store = self.store_choice.new_store
-        self.layers = [model.new_layer_cache(index, each, new_store(each)) for index, each in enumerate(self.policies)]
+        layers = []
+        for index, policy in enumerate(self.policies):
+            store = self.store_choice.new_store(policy, is_compressible=index in self.config.compressible_layers)
+            layers.append(model.new_layer_cache(index, policy, store))
+        self.layers = layers
         if self._observers is not None:
             self._watch(self._observers)
 
@@ -367,13 +370,3 @@ class Cache(Measured):
             layer.policy = Observed(unobserved(layer.policy), observers)
         for row in self.rows.caches if self.rows else []:
             row._watch(observers)
-
-
-def _policies_of_layers(policy: Policy, config: Config) -> list[Policy]:
-    policy.check(config)
-    policies = [policy.for_layer(config.layer(index)) for index in range(config.n_layers)]
-    for each in policies:
-        require(isinstance(each, Policy), f"for_layer must give a minigpt.Policy, and gave a {type(each).__name__}.")
-        if each is not policy:
-            each.check(config)
-    return policies

@@ -12,11 +12,15 @@ from minigpt.kernels.backends import Kernels
 from minigpt.kernels.inputs import KV
 
 Expand = Callable[[KV], KV]  # from what is stored to keys and values: MLA's up-projection
+State = dict[str, Tensor]  # what a recurrent layer remembers; it is empty before the first token
+Update = Callable[[Tensor, State], tuple[Tensor, State]]  # (B, T, ...) inputs and a state -> outputs and a new state
 
 
 class Rope(Protocol):
     """The `Rotary` of attention/rope.py. The cache applies it, because some policies renumber positions first."""
 
+    @property
+    def config(self) -> object: ...
     @property
     def positions(self) -> Tensor: ...
     @property
@@ -40,6 +44,13 @@ class AttentionCache(Protocol):
 
         The cache gets the queries too, because methods such as SnapKV and Radar choose tokens by them.
         """
+
+
+class Recurrence(Protocol):
+    """What a recurrent layer is given instead. The usual one is the `RecurrentCache` of cache/recurrent.py."""
+
+    def recur(self, update: Update, inputs: Tensor) -> Tensor:
+        """Run `update` on the new tokens' inputs and the stored state. Keep the new state, and give the outputs."""
 
 
 class CachedModel(Protocol):

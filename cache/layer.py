@@ -17,6 +17,9 @@ from minigpt.kernels.inputs import KV
 
 
 class LayerCache:
+    stores_tokens = True
+    attends = True
+
     def __init__(self, config: Config, layer: LayerConfig, policy: Policy, store: Store, kv_heads: int) -> None:
         self.config = config
         self.index = layer.index
@@ -50,7 +53,7 @@ class LayerCache:
         if survivors is not None:
             self._check_survivors(survivors)
             if survivors.size(2) < self.store.length or self.store.allows_unequal_heads:
-                self.note_eviction()
+                self.last_eviction = self.call.stop
         self.earlier_peak_nbytes = self.peak_nbytes
         if survivors is None or SLOT_STATE not in self.policy_state:
             self.store.keep(survivors)
@@ -66,7 +69,7 @@ class LayerCache:
     def why_no_rewind(self, undone: Call) -> str | None:
         """Why the tokens from undone.start to undone.stop can't be forgotten without a trace, or None if they can."""
         if self.last_eviction > undone.start:
-            return "its policy has evicted tokens since then"
+            return f"its {'sliding window' if self.policy.is_exact else 'policy'} has evicted tokens since then"
         if not self.store.can_drop_last(self.config.slots_between(undone.start, undone.stop)):
             return "its quantised store no longer has exact copies of the tokens before those"
         if not self.policy.can_rewind(undone, self.policy_state):

@@ -38,7 +38,7 @@ class PagedBatch(Batch):
 def _reads_all_of_its_pages(layer: LayerCache) -> bool:
     is_plain = type(layer.policy) is Full and type(layer.store) is PagedStore and layer.window is None
     is_one_token = layer.call.decoding and layer.call.stop - layer.call.start == 1
-    return is_plain and is_one_token and layer.config.mla_decode == "absorbed"
+    return is_plain and type(layer) is LayerCache and is_one_token and layer.config.mla_decode == "absorbed"
 
 
 class PagedLayer:

@@ -204,6 +204,6 @@ def require_unexpanded(config: Config, method: str) -> None:
 
 def require_no_window(config: Config, method: str) -> None:
     require(
-        (config.sliding_window or config.max_seq_len) >= config.max_seq_len,
+        (config.window_under_policy or config.max_seq_len) >= config.max_seq_len,
         f"{method} picks among old tokens, which this model's sliding window hides; use another method.",
     )

@@ -24,7 +24,8 @@ def make_cache(model: CachedModel, policy: str | Policy, **options: Any) -> Cach
     """Split the options among the cache, the prefill method and the policy. None stands for the default."""
     options = {name: value for name, value in options.items() if value is not None}
     of_cache = {name: options.pop(name) for name in CACHE_OPTIONS if name in options}
-    if policy == "quest" and "page_size" in of_cache:  # Quest has pages too, and in a paged store they are the same
+    if "page_size" in of_cache and isinstance(policy, str) and _has_field(find_policy(policy), "page_size"):
+        # A policy such as Quest has pages too, and in a paged store they are the same.
         options["page_size"] = of_cache["page_size"] if of_cache.get("store") == "paged" else of_cache.pop("page_size")
     of_prefill = {name: options.pop(name) for name in list(options) if name.startswith("prefill_")}
     prefill = _make_prefill(options.pop("prefill", "dense"), of_prefill)
@@ -49,6 +50,10 @@ def load_cache(model: CachedModel, path: Path) -> Cache:
     cache.attach(model)
     cache.load(state)
     return cache
+
+
+def _has_field(policy_class: type, name: str) -> bool:
+    return is_dataclass(policy_class) and any(field.name == name for field in fields(policy_class))
 
 
 def _make_policy(config: Config, name: str, options: dict[str, Any]) -> Policy:

@@ -30,7 +30,7 @@ from minigpt.system.tensor_files import open_tensors, write_tensors
 
 FORMAT_VERSION = 2
 KIND = "minigpt cache"
-BUILT_IN = POLICIES | PREFILLS
+BUILT_IN = POLICIES | PREFILLS | {"local": "minigpt.cache.policies.local:Local"}
 CLASSES: dict[str, type] = {"policy": Policy, "codec": Codec}
 SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
 
@@ -42,7 +42,7 @@ def write_cache(
     require(not any(each.is_file() for each in path.parents), f"{path} lies inside a file; choose another folder.")
     tensors: dict[str, Tensor] = {}
     content = {
-        "config": asdict(model.config),
+        "config": model.config.as_json(),
         "dtype": dtype_name(dtype),
         "fingerprint": fingerprint(model),
         "settings": _to_json(settings, tensors),

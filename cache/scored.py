@@ -13,6 +13,7 @@ from minigpt.cache.history import History
 from minigpt.cache.policies import Allocation, Evict
 from minigpt.cache.policy import Policy, StaticRule
 from minigpt.cache.step import Call, Step
+from minigpt.config import Config
 from minigpt.errors import require, require_choice, require_integer
 
 
@@ -61,7 +62,7 @@ class Scored(Policy):
 
     def best_of_layer(self, scores: Tensor, step: Step) -> Tensor:
         """(B, sets, S) scores -> a mask of the slots that stay."""
-        budget = self.budget_of_layer(step.layer, step.config.n_layers, step.call.stop)
+        budget = self.budget_of_layer(step.layer, step.config, step.call.stop)
         if self.allocation == "adaptive":
             return allocation.best_of_all_heads([scores], [step.positions], budget, self.guaranteed)[0]
         return allocation.best_of_each_head(scores, step.positions, budget)
@@ -89,11 +90,12 @@ class Scored(Policy):
         step.notes["kept"] = step.positions[0].masked_fill(~is_kept[0], -1)
         return allocation.slots_of(is_kept)
 
-    def budget_of_layer(self, layer: int, layers: int, length: int) -> int:
+    def budget_of_layer(self, layer: int, config: Config, length: int) -> int:
         if self.allocation != "pyramid":
             return self.budget
         least = min(self.budget, self.sinks + self.recent_tokens + 1)
-        return allocation.pyramid_budget(self.budget, least, length, layer, layers)
+        layers = config.compressible_layers
+        return allocation.pyramid_budget(self.budget, least, length, layers.index(layer), len(layers))
 
     @property
     def recent_tokens(self) -> int:
@@ -119,7 +121,7 @@ class Scored(Policy):
 
     def slow_mask(self, history: History) -> Tensor:
         sees = history.mask_as_recorded()
-        if not self.has_slow_form or (self.evict == "once" and history.decoding):
+        if not self.has_slow_form or history.is_reader or (self.evict == "once" and history.decoding):
             return sees
         scores = self.slow_score(history, sees)
         if self.is_due(Call(history.first, history.length, history.prompt_length)):
@@ -129,7 +131,7 @@ class Scored(Policy):
     def slow_evict(self, layers: list[History], scores: list[Tensor]) -> None:
         """Leave each layer's survivors where `mask_as_recorded` finds them."""
         history = layers[0]
-        budget = self.budget_of_layer(history.layer, history.config.n_layers, history.length)
+        budget = self.budget_of_layer(history.layer, history.config, history.length)
         candidates = []  # for each set of heads in each layer
         for layer, of_layer in zip(layers, scores, strict=True):
             candidates += [self._slow_candidates(layer, of_layer, index) for index in range(layer.sets)]

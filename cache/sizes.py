@@ -40,18 +40,28 @@ class Measured(ABC):
 
     @property
     def tokens_stored(self) -> float:
-        """As a mean over layers, heads and rows."""
+        """As a mean over heads and rows, and over the layers that store tokens."""
         return self.sizes().tokens_stored
 
     @property
     def tokens_read(self) -> float:
-        """How many tokens the latest one attended to, as a mean over layers, heads and rows."""
+        """How many tokens the latest one attended to, as a mean over attention layers, heads and rows."""
         return self.sizes().tokens_read
 
     @property
     def entries_read(self) -> float:
         """How many slots of a KV head any of its query heads read. This is the real memory traffic."""
         return self.sizes().entries_read
+
+    @property
+    def nbytes_by_kind(self) -> dict[str, int]:
+        """`nbytes` for each kind of layer: global, local, nope or deltanet. Shared keys and values count once."""
+        by_kind: dict[str, int] = {}
+        for layers in self.layers_by_sequence():
+            for layer in layers:
+                kind = layer.config.layer(layer.index).kind
+                by_kind[kind] = by_kind.get(kind, 0) + layer.nbytes
+        return by_kind
 
     @property
     def peak_nbytes(self) -> int:
@@ -63,10 +73,12 @@ def measure(layers: Sequence[LayerCache], sequences: int) -> Sizes:
     """Add up the bytes of these layers, which belong to so many sequences, and average their counts of tokens."""
     if not layers:
         return Sizes()
-    nbytes = values = 0
+    nbytes = values = storing = attending = 0
     stored = read = entries = 0.0
     for layer in layers:
         nbytes += layer.nbytes
+        storing += layer.stores_tokens
+        attending += layer.attends
         values += layer.store.values_per_token
         is_ragged = layer.store.allows_unequal_heads and layer.store.length
         stored += _mean_count(layer.store.positions >= 0) if is_ragged else layer.store.length
@@ -76,7 +88,9 @@ def measure(layers: Sequence[LayerCache], sequences: int) -> Sizes:
         else:
             read += _mean_count(layer.last_read)
             entries += _mean_count(_by_kv_head(layer.last_read, layer.kv_heads))
-    return Sizes(nbytes, values // sequences, stored / len(layers), read / len(layers), entries / len(layers))
+    return Sizes(
+        nbytes, values // sequences, stored / (storing or 1), read / (attending or 1), entries / (attending or 1)
+    )
 
 
 def _by_kv_head(mask: Tensor, kv_heads: int) -> Tensor:

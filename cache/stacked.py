@@ -19,7 +19,7 @@ from minigpt.kernels.inputs import KV, Visible
 def can_stack(layer: LayerCache) -> bool:
     """True for a decoding layer that reads every token, and keeps the token at position p in slot p."""
     is_plain = type(layer.policy) is Full and type(layer.store) is GrowingStore and layer.window is None
-    return is_plain and layer.call.decoding
+    return is_plain and type(layer) is LayerCache and layer.call.decoding
 
 
 class StackedLayer:

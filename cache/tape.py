@@ -5,15 +5,14 @@ provided that this cache's attention gives the outputs that the recorded one gav
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from minigpt.cache.interface import AttentionCache, CachedModel, Expand, ModelCache, Rope
+from minigpt.cache.interface import AttentionCache, CachedModel, Expand, ModelCache, Rope, Update
 from minigpt.kernels.inputs import KV
-
-Arguments = tuple[Tensor, KV, Rope, float, Expand | None]  # of `attend`
 
 
 class Tape:
@@ -37,30 +36,46 @@ class Tape:
         """The tape of some of its tokens, which took these of the layers' slots."""
         part = Tape(self.cache)
         part.ids = self.ids[:, tokens]
-        for layer in self.layers:
-            query, kv, rope, scale, expand = layer.arguments
-            own_kv = kv.slots(slots.start, slots.stop)
-            part.layers.append(RecordingLayer(layer.cache))
-            part.layers[-1].arguments = (query[:, :, slots], own_kv, rope.part(slice(None), slots), scale, expand)
+        part.layers = [layer.part(slots) for layer in self.layers]
         return part
 
     @torch.no_grad()
     def play(self, model: CachedModel, cache: ModelCache) -> None:
         _, layers = cache.begin(model, self.ids)
         for layer, recorded in zip(layers, self.layers, strict=True):
-            layer.attend(*recorded.arguments)
+            recorded.play(layer)
         cache.end()
 
 
 @dataclass
 class RecordingLayer:
-    cache: AttentionCache
-    arguments: Arguments = field(init=False)
+    cache: Any  # an AttentionCache or a Recurrence
+    attended: tuple[Tensor, KV, Rope, float, Expand | None] | None = None  # the arguments of `attend`
+    recurred: tuple[Update, Tensor] | None = None  # or those of `recur`
 
     def attend(self, query: Tensor, kv: KV, rope: Rope, scale: float, expand: Expand | None = None) -> Tensor:
-        self.arguments = (query, kv, rope, scale, expand)
-        return self.cache.attend(*self.arguments)
+        self.attended = (query, kv, rope, scale, expand)
+        return self.cache.attend(*self.attended)
+
+    def recur(self, update: Update, inputs: Tensor) -> Tensor:
+        self.recurred = (update, inputs)
+        return self.cache.recur(*self.recurred)
 
     @property
     def decoding(self) -> bool:
         return self.cache.decoding
+
+    def part(self, slots: slice) -> "RecordingLayer":
+        if self.recurred:
+            update, inputs = self.recurred
+            return RecordingLayer(self.cache, recurred=(update, inputs[:, slots]))
+        assert self.attended is not None
+        query, kv, rope, scale, expand = self.attended
+        own_kv = kv.slots(slots.start, slots.stop)
+        return RecordingLayer(self.cache, (query[:, :, slots], own_kv, rope.part(slice(None), slots), scale, expand))
+
+    def play(self, cache: Any) -> None:
+        if self.attended:
+            cache.attend(*self.attended)
+        if self.recurred:
+            cache.recur(*self.recurred)

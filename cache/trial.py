@@ -5,14 +5,14 @@ Afterwards the cache is exactly as if the kept tokens had been decoded one at a 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from minigpt.cache.batch import Batch, Span, SpanLayer
 from minigpt.cache.cache import Cache
-from minigpt.cache.interface import AttentionCache, CachedModel, Expand, Rope, check_ids
-from minigpt.cache.layer import LayerCache
+from minigpt.cache.interface import AttentionCache, CachedModel, Expand, Rope, Update, check_ids
 from minigpt.cache.step import Call
 from minigpt.cache.tape import Tape
 from minigpt.kernels.inputs import KV
@@ -51,12 +51,12 @@ class RewindingTrial:
                     layer.store.append(kv.slots(index - 1, index), position)
                 cache.seen += 1
             for layer in cache.layers:
-                layer.last_read = min(cache.seen, layer.window or cache.seen)
+                layer.last_read = cache.seen
             yield
 
 
 class ReplayingTrial:
-    """Any other cache may evict, round or choose by token. So a fork takes the tokens one by one, in a single pass.
+    """Any other cache may evict, round or keep a state. So a fork takes the tokens one by one, in a single pass.
 
     The real cache then gets the kept tokens' queries, keys and values from a tape of that pass.
     """
@@ -104,10 +104,13 @@ class OneByOne(Batch):
 
 @dataclass
 class _InCall:
-    layer: LayerCache
+    layer: Any  # a LayerCache, or the RecurrentCache of a DeltaNet layer
     call: Call
     decoding = True
 
     def attend(self, query: Tensor, kv: KV, rope: Rope, scale: float, expand: Expand | None = None) -> Tensor:
         self.layer.call = self.call
         return self.layer.attend(query, kv, rope, scale, expand)
+
+    def recur(self, update: Update, inputs: Tensor) -> Tensor:
+        return self.layer.recur(update, inputs)

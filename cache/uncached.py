@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from minigpt.cache.interface import AttentionCache, CachedModel, Expand, Rope, check_context, check_ids
+from minigpt.cache.interface import AttentionCache, CachedModel, Expand, Rope, Update, check_context, check_ids
 from minigpt.kernels import landmark
 from minigpt.kernels.backends import note_pytorch_only
 from minigpt.kernels.inputs import KV, Visible
@@ -21,7 +21,7 @@ class NoCache:
         positions = torch.arange(ids.size(1), device=ids.device)[None]
         if config.landmark_block:
             return positions, [UncachedLandmarkLayer(config.landmark_block)] * config.n_layers
-        return positions, [UncachedLayer(config.layer(index).window) for index in range(config.n_layers)]
+        return positions, [UncachedLayer(layer.window) for layer in config.layers]
 
     def end(self) -> None:
         """Nothing is kept."""
@@ -35,6 +35,9 @@ class UncachedLayer:
     def attend(self, query: Tensor, kv: KV, rope: Rope, scale: float, expand: Expand | None = None) -> Tensor:
         kv = expand(kv) if expand else kv
         return rope.kernels.attend(rope.queries(query), rope.keys(kv), scale, Visible(window=self.window))
+
+    def recur(self, update: Update, inputs: Tensor) -> Tensor:
+        return update(inputs, {})[0]
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,14 @@ def plan(model: Model, source: str, settings: Settings) -> tuple[Manifest, list[
         not config.landmark_block,
         "A landmark model can't be exported: choosing blocks at run time needs dynamic shapes; use another model.",
     )
+    require(
+        "deltanet" not in config.layer_pattern,
+        "A model with DeltaNet layers can't be exported: we write no recurrent state for Core ML; use another model.",
+    )
+    require(
+        not config.n_experts,
+        "A model with experts can't be exported: routing at run time needs dynamic shapes; use another model.",
+    )
     require(config.mla_decode == "absorbed", "Only absorbed MLA can be exported; load it with mla_decode='absorbed'.")
     require(context <= config.max_seq_len, f"--context {context} exceeds the model's {config.max_seq_len}; lower it.")
     require(chunk <= context, f"--chunk {chunk} is longer than the context of {context}; lower it.")
@@ -78,6 +86,12 @@ def plan(model: Model, source: str, settings: Settings) -> tuple[Manifest, list[
     layers_per_body = int(settings.max_body_mb / layer_mb)
     count = math.ceil(config.n_layers / layers_per_body)
     spans = [range(config.n_layers * index // count, config.n_layers * (index + 1) // count) for index in range(count)]
+    for span in spans:  # a package can't read another's state
+        require(
+            all(config.layer(index).reads_from in (None, *span) for index in span),
+            f"Layers that share keys and values must be in one body; raise --max-body-mb to "
+            f"{math.ceil(layer_mb * config.n_layers)}.",
+        )
     bodies = tuple(Part(f"body_{index}.mlpackage", settings.body_bits) for index in range(count))
     head = Part("head.mlpackage", settings.head_bits)
     manifest = Manifest(source, config, context, chunk, Part("embedding.mlpackage"), bodies, head)

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from minigpt.attention.rope import Rotary
+from minigpt.config import Config
 from minigpt.coreml_export.manifest import HIDDEN, Manifest
+from minigpt.layer_config import RopeConfig
 
 Array = np.ndarray[Any, Any]
 
@@ -27,10 +29,32 @@ def body_inputs(manifest: Manifest, tokens: int, start: int) -> dict[str, Array]
     config = manifest.config
     positions = np.arange(start, start + tokens)
     distance = positions[:, None] - np.arange(manifest.slots)
-    sees = (distance >= 0) & (distance < (config.sliding_window or manifest.slots))
-    mask = np.where(sees, 0, HIDDEN).astype(np.float16)[None, None]
-    inputs: dict[str, Array] = {"position": np.array([start], np.int32), "mask": mask}
-    if config.position != "learned":  # looking these up inside the body would move it off the Neural Engine
-        rope = Rotary.of(config, torch.from_numpy(positions)[None], torch.float16)
-        inputs |= {"cos": rope.cos.numpy(), "sin": rope.sin.numpy()}
+
+    def mask(window: int | None) -> Array:
+        sees = (distance >= 0) & (distance < (window or manifest.slots))
+        return np.where(sees, 0, HIDDEN).astype(np.float16)[None, None]
+
+    inputs: dict[str, Array] = {"position": np.array([start], np.int32)}
+    inputs |= {name: mask(window) for window, name in mask_names(config).items()}
+    for settings, prefix in rope_prefixes(config).items():  # inside the body, these would move it off the Neural Engine
+        rope = Rotary.of(settings, torch.from_numpy(positions)[None], torch.float16)
+        inputs |= {f"{prefix}cos": rope.cos.numpy(), f"{prefix}sin": rope.sin.numpy()}
     return inputs
+
+
+def body_input_names(config: Config) -> list[str]:
+    """In the order of `body_inputs`."""
+    tables = [prefix + name for prefix in rope_prefixes(config).values() for name in ("cos", "sin")]
+    return ["position", *mask_names(config).values(), *tables]
+
+
+def mask_names(config: Config) -> dict[int | None, str]:
+    """By window. A model with both local and global layers needs a mask for each."""
+    windows = sorted({layer.window for layer in config.layers}, key=bool)
+    return dict(zip(windows, ("mask", "local_mask"), strict=False))
+
+
+def rope_prefixes(config: Config) -> dict[RopeConfig, str]:
+    """How the names of each RoPE's tables begin. Only Gemma's local layers have a second RoPE."""
+    ropes = sorted({layer.rope for layer in config.layers if layer.rope.rope_dim}, key=lambda rope: rope != config.rope)
+    return dict(zip(ropes, ("", "local_"), strict=False))

@@ -66,7 +66,9 @@ class Manifest:
         return (self.embedding, *self.bodies, self.head)
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **asdict(self)})
+        write_json(
+            folder / MANIFEST, {"format_version": FORMAT_VERSION, **asdict(self), "config": self.config.as_json()}
+        )
 
     @classmethod
     def read(cls, folder: Path, paths: PartPaths | None = None) -> "Manifest":

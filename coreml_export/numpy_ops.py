@@ -118,6 +118,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "reshape": lambda x, shape: x.reshape(shape),
     "rsqrt": lambda x, epsilon: 1 / np.sqrt(x + epsilon),
     "select": lambda cond, a, b: np.where(cond, a, b),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "slice_by_index": lambda x, **where: x[_index(**where)],
     "slice_update": slice_update,

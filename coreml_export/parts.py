@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from minigpt.attention.rope import Rotary
 from minigpt.cache.interface import Expand, Rope
+from minigpt.config import LayerConfig
+from minigpt.coreml_export.inputs import body_input_names, mask_names, rope_prefixes
 from minigpt.coreml_export.manifest import LONGEST_AXIS, aligned
 from minigpt.coreml_export.rewrite import Convolutions, channels_first, channels_last
 from minigpt.kernels import reference
 from minigpt.kernels.backends import REFERENCE
 from minigpt.kernels.inputs import KV
-from minigpt.model import Model, run_blocks
+from minigpt.model import Model
 
 
 class Embedding(nn.Module):
@@ -42,13 +44,28 @@ class StateCache:
         for buffer, new, width in zip(self.state.fields, rope.keys(kv).fields, self.widths, strict=True):
             self.write(buffer, F.pad(new, (0, aligned(width) - width)) if width < aligned(width) else new)
             stored.append(buffer[..., :width] if width < aligned(width) else buffer)
-        kv = kv.map(lambda _: stored.pop(0))
-        weights = (reference.logits(rope.queries(query), kv, scale) + self.mask).softmax(dim=-1)
-        return reference.grouped_matmul(weights, kv.values)
+        self.stored = kv.map(lambda _: stored.pop(0))
+        return self.read(rope.queries(query), scale)
+
+    def read(self, query: Tensor, scale: float) -> Tensor:
+        weights = (reference.logits(query, self.stored, scale) + self.mask).softmax(dim=-1)
+        return reference.grouped_matmul(weights, self.stored.values)
 
     def write(self, buffer: Tensor, new: Tensor) -> None:
         # `position` must stay a tensor. As a Python number, tracing would freeze it without a word.
         buffer[:, :, self.position : self.position + self.tokens] = new
+
+
+@dataclass
+class StateReader:
+    """A layer that shares an earlier layer's keys and values reads that layer's state, and writes nothing."""
+
+    owner: StateCache
+
+    decoding = True
+
+    def attend(self, query: Tensor, kv: KV, rope: Rope, scale: float, expand: Expand | None = None) -> Tensor:
+        return self.owner.read(rope.queries(query), scale)
 
 
 class Body(nn.Module):
@@ -63,21 +80,32 @@ class Body(nn.Module):
         if config.shared_key_dim:
             self.fields["rope_key"] = (1, config.shared_key_dim)
         for layer in layers:
-            for name, (heads, width) in self.fields.items():
+            for name, (heads, width) in self.fields.items() if config.layer(layer).stores_tokens else ():
                 self.register_buffer(f"{name}_{layer}", torch.zeros(1, heads, slots, aligned(width)))
 
-    def forward(
-        self, hidden: Tensor, position: Tensor, mask: Tensor, cos: Tensor | None = None, sin: Tensor | None = None
-    ) -> Tensor:
-        widths, start, caches = [width for _, width in self.fields.values()], position[0], []
-        for layer in self.layers:
-            state = {name.replace("latent", "key"): self.get_buffer(f"{name}_{layer}") for name in self.fields}
-            caches.append(StateCache(KV(**state), widths, start, self.tokens, mask))
-        # With learned positions nothing is rotated, so the tables are never read.
-        tables = (mask, mask) if cos is None or sin is None else (cos, sin)
-        rope = Rotary(self.model.config, position, *tables, kernels=REFERENCE)
-        blocks = [self.model.layers[index] for index in self.layers]
-        return channels_first(run_blocks(blocks, channels_last(hidden), rope, caches))
+    def forward(self, hidden: Tensor, *inputs: Tensor) -> Tensor:
+        config = self.model.config
+        given = dict(zip(body_input_names(config), inputs, strict=True))
+        start = given["position"][0]
+        widths = [width for _, width in self.fields.values()]
+        caches: dict[int, StateCache] = {}
+        x = channels_last(hidden)
+        for layer in map(config.layer, self.layers):
+            mask = given[mask_names(config)[layer.window]]
+            if layer.reads_from is None:
+                state = {
+                    name.replace("latent", "key"): self.get_buffer(f"{name}_{layer.index}") for name in self.fields
+                }
+                caches[layer.index] = StateCache(KV(**state), widths, start, self.tokens, mask)
+            cache = caches[layer.index] if layer.reads_from is None else StateReader(caches[layer.reads_from])
+            x = self.model.layers[layer.index](x, self._rotary(layer, given), cache)
+        return channels_first(x)
+
+    def _rotary(self, layer: LayerConfig, given: dict[str, Tensor]) -> Rotary:
+        prefix = rope_prefixes(self.model.config).get(layer.rope)
+        # Without RoPE nothing is rotated, so the tables are never read.
+        tables = [given["mask" if prefix is None else prefix + name] for name in ("cos", "sin")]
+        return Rotary(layer.rope, given["position"], tables[0], tables[1], REFERENCE)
 
 
 class Head(nn.Module):

@@ -1,22 +1,27 @@
 """What a model is, as plain data. Nothing here imports torch."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any, Literal, get_args
 
 from minigpt.errors import require, require_choice, require_integer, require_number
+from minigpt.layer_config import Activation as Activation
+from minigpt.layer_config import Attention as Attention
+from minigpt.layer_config import DeltaNetShape, LayerKind, RopeConfig, Routing
+from minigpt.layer_config import LayerConfig as LayerConfig
+from minigpt.layer_config import RopeScaling as RopeScaling
 
-Attention = Literal["mha", "gqa", "mqa", "mla"]
 Position = Literal["learned", "rope", "decoupled"]
 Style = Literal["llama", "gpt"]
 Norm = Literal["rmsnorm", "layernorm"]
-Activation = Literal["swiglu", "gelu", "gelu_tanh"]
 AttentionBias = Literal["none", "qkv", "all"]
 MLADecode = Literal["absorbed", "expanded"]
 Backend = Literal["reference", "sdpa", "triton"]
 
 AUTO: Any = None  # the default of a field that is computed from the others
 MAX_LAYERS = 1024
+MAX_EXPERTS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +47,8 @@ class Shape:
     value_dim: int | None = None
     """The width of each head's value. Default: head_dim."""
     rope_dim: int | None = None
-    """The width of the key that all heads share under decoupled RoPE. Default: half of head_dim."""
+    """How many of a head's channels RoPE rotates. Under decoupled RoPE, that is the width of the key that all heads
+    share. Default: all of them, or half under decoupled RoPE."""
     rope_base: float = 10_000.0
     """The base of RoPE's frequencies."""
     kv_latent_dim: int | None = None
@@ -74,39 +80,27 @@ class Shape:
     qk_norm: bool = False
     """Apply RMSNorm to each head's query and key."""
     sliding_window: int | None = None
-    """How many of the latest tokens a query sees, including its own. Default: all of them."""
+    """How many of the latest tokens a local layer's query sees, including its own. Without --layer-pattern, this
+    makes every layer local. Default: a quarter of the context, if the pattern has local layers."""
     landmark_block: int = 0
     """Insert a landmark token after every so many tokens, which the landmark cache needs. 0 inserts none."""
+    layer_pattern: tuple[str, ...] = ()
+    """The kinds of layer, as a list that repeats: global (sees every token), local (sees a sliding window), nope
+    (global, without RoPE) and deltanet (has a fixed state and no cache). Default: all global."""
+    share_kv: int = 0
+    """So many of the last layers store nothing, and read the keys and values of an earlier layer of their kind."""
+    n_experts: int = 0
+    """Replace each MLP by a mixture of this many experts. 0 keeps the ordinary MLP."""
+    experts_per_token: int | None = None
+    """How many of the experts each token passes through. Default: 2."""
 
-
-@dataclass(frozen=True)
-class LayerConfig:
-    """What may differ from layer to layer. Blocks and caches read these settings only from here."""
-
-    index: int
-    attention: Attention
-    window: int | None  # how many of the latest tokens a query sees; None for all
-    activation: Activation
-    d_ff: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class RopeScaling:
-    """Stretches RoPE over `factor` times the original context. attention/rope_scaling.py explains how."""
-
-    kind: Literal["linear", "llama3", "yarn"]
-    factor: float
-    original_context: int = 1
-    slow_turns: float = 1.0  # a pair with fewer full turns in the original context is slowed by `factor`
-    fast_turns: float = 32.0  # a pair with more turns than this is left alone
-    gain: float = 1.0  # multiplies cos and sin
-    logit_gain: float = 1.0  # multiplies the softmax scale
-
-    def __post_init__(self) -> None:
-        require_choice("The RoPE type", self.kind, ("linear", "llama3", "yarn"))
-        for name in ("factor", "original_context", "slow_turns", "gain", "logit_gain"):
-            require_number(f"RoPE's {name}", getattr(self, name), ends="()")
-        require_number("RoPE's fast_turns", self.fast_turns, low=self.slow_turns, ends="()")
+    def as_json(self) -> dict[str, Any]:
+        """The fields, for a file. An optional one is left out at its default, so any release reads a plain model."""
+        return {
+            name: value
+            for name, value in asdict(self).items()
+            if name not in _OPTIONAL or value != getattr(Config, name)
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +111,16 @@ class Config(Shape):
     tokenizer_size: int | None = None  # if the tokenizer has fewer ids than the model, the rest are never sampled
     eos_token_ids: tuple[int, ...] = ()
     rope_scaling: RopeScaling | None = None
+
+    # Details of some pretrained families.
+    local_rope_base: float | None = None  # if local layers have a base of their own, which is never scaled
+    attention_scale: float | None = None  # multiplies q·k, in place of 1 / √head_dim
+    attention_gate: bool = False  # see attention/gated.py
+    query_bias: bool = False  # in MLA, whose queries otherwise have none
+    sandwich_norms: bool = False  # see SandwichBlock in model.py
+    scale_embeddings: bool = False  # multiply them by √d_model
+    deltanet: DeltaNetShape | None = None  # by default, DeltaNet layers have the same heads as the attention layers
+    routing: Routing | None = None
 
     position: Position = AUTO
     n_kv_heads: int = AUTO
@@ -130,6 +134,9 @@ class Config(Shape):
     d_ff: int = AUTO
 
     def __post_init__(self) -> None:
+        for name, kind in _NESTED.items():
+            if isinstance(getattr(self, name), dict):  # as a file holds it
+                object.__setattr__(self, name, kind(**getattr(self, name)))
         self._check_fields()
         self._fill_heads()
         self._fill_position()
@@ -138,17 +145,68 @@ class Config(Shape):
         self._fill(bias=is_gpt)
         self._fill(attention_bias="all" if self.bias else "none")
         # SwiGLU has three matrices where GELU has two, so 8/3 gives both the same parameters.
-        self._fill(d_ff=round(self.d_model / 3) * 8 if self.activation == "swiglu" else 4 * self.d_model)
+        self._fill(d_ff=round(self.d_model / 3) * 8 if self.activation in ("swiglu", "geglu") else 4 * self.d_model)
         object.__setattr__(self, "eos_token_ids", tuple(self.eos_token_ids))
-        if isinstance(self.rope_scaling, dict):
-            object.__setattr__(self, "rope_scaling", RopeScaling(**self.rope_scaling))
+        self._fill_layers()
+        self._fill_experts()
 
     def layer(self, index: int) -> LayerConfig:
-        return LayerConfig(index, self.attention, self.sliding_window, self.activation, self.d_ff)
+        return self.layers[index]
+
+    @cached_property
+    def layers(self) -> tuple[LayerConfig, ...]:
+        kinds = self._kinds()
+        owners = self._owners(kinds)
+        last_readers = {owner: reader for reader, owner in owners.items()}
+        routing = self.routing or Routing()
+        layers = []
+        for index, kind in enumerate(kinds):
+            n_experts = 0 if index in routing.dense_layers else self.n_experts
+            layer = LayerConfig(
+                index=index,
+                kind=kind,
+                attention=self.attention,
+                window=self.sliding_window if kind == "local" else None,
+                rope=self._rope_of(kind),
+                reads_from=owners.get(index),
+                last_reader=last_readers.get(owners.get(index, index)),
+                activation=self.activation,
+                d_ff=(routing.expert_d_ff or self.d_ff) if n_experts else self.d_ff,
+                n_experts=n_experts,
+            )
+            layers.append(layer)
+        return tuple(layers)
+
+    @cached_property
+    def compressible_layers(self) -> tuple[int, ...]:
+        """The layers that a cache's policy and codec apply to: those that grow, or if none does, the local ones."""
+        growing = tuple(layer.index for layer in self.layers if layer.grows)
+        return growing or tuple(layer.index for layer in self.layers if layer.stores_tokens)
+
+    @property
+    def window_under_policy(self) -> int | None:
+        """The sliding window of those layers, if they have one."""
+        return None if any(layer.grows for layer in self.layers) else self.sliding_window
+
+    @cached_property
+    def all_layers_grow(self) -> bool:
+        return all(layer.grows for layer in self.layers)
+
+    @property
+    def rope(self) -> RopeConfig:
+        """That of a global layer."""
+        return RopeConfig(self.rope_dim, self.rope_base, self.rope_scaling)
+
+    @property
+    def deltanet_shape(self) -> DeltaNetShape:
+        return self.deltanet or DeltaNetShape(
+            key_heads=self.n_kv_heads, value_heads=self.n_heads, key_dim=self.head_dim, value_dim=self.value_dim
+        )
 
     @property
     def softmax_scale(self) -> float:
-        return self.head_dim**-0.5 * (self.rope_scaling.logit_gain if self.rope_scaling else 1)
+        scale = self.attention_scale or self.head_dim**-0.5
+        return scale * (self.rope_scaling.logit_gain if self.rope_scaling else 1)
 
     @property
     def shared_key_dim(self) -> int:
@@ -161,10 +219,15 @@ class Config(Shape):
         return self.head_dim - self.shared_key_dim
 
     @property
+    def values_per_layer(self) -> int:
+        """How many numbers a token stores in one layer, if that layer stores tokens."""
+        own = self.kv_latent_dim or self.n_kv_heads * (self.key_dim + self.value_dim)
+        return own + self.shared_key_dim
+
+    @property
     def values_per_token(self) -> int:
         """How many numbers a cache stores per token, by the formula. A cache measures the same from its tensors."""
-        own = self.kv_latent_dim or self.n_kv_heads * (self.key_dim + self.value_dim)
-        return self.n_layers * (own + self.shared_key_dim)
+        return self.values_per_layer * sum(layer.stores_tokens for layer in self.layers)
 
     @property
     def mha_values_per_token(self) -> int:
@@ -174,6 +237,30 @@ class Config(Shape):
         """The cache slots that the tokens from `start` up to `stop` take, with any landmarks among them."""
         block = self.landmark_block
         return stop - start + (stop // block - start // block if block else 0)
+
+    def _kinds(self) -> list[LayerKind]:
+        pattern: Any = self.layer_pattern or ["local" if self.sliding_window else "global"]
+        return [pattern[index % len(pattern)] for index in range(self.n_layers)]
+
+    def _owners(self, kinds: list[LayerKind]) -> dict[int, int]:
+        """For each layer that shares: the last layer of the same kind that does not."""
+        first_reader = self.n_layers - self.share_kv
+        last_of_kind = {kind: index for index, kind in enumerate(kinds[:first_reader])}
+        readers = [index for index in range(first_reader, self.n_layers) if kinds[index] != "deltanet"]
+        for index in readers:
+            require(
+                kinds[index] in last_of_kind,
+                f"With share_kv {self.share_kv}, layer {index} has no earlier {kinds[index]} layer to read; lower "
+                "share_kv, or add layers.",
+            )
+        return {index: last_of_kind[kinds[index]] for index in readers}
+
+    def _rope_of(self, kind: LayerKind) -> RopeConfig:
+        if kind == "nope":
+            return RopeConfig(0, self.rope_base, None)
+        if kind == "local" and self.local_rope_base:
+            return RopeConfig(self.rope_dim, self.local_rope_base, None)
+        return self.rope
 
     def _fill(self, **defaults: object) -> None:
         for name, value in defaults.items():
@@ -188,13 +275,16 @@ class Config(Shape):
             elif field.name in _CHOICES:
                 require_choice(field.name, value, get_args(_CHOICES[field.name]))
             elif field.type in (int, int | None):
-                require_integer(field.name, value, low=0 if field.name in ("rope_dim", "landmark_block") else 1)
+                require_integer(field.name, value, low=0 if field.name in _MAY_BE_ZERO else 1)
             elif field.type is bool:
                 require_choice(field.name, value, (True, False))
         require_integer("n_layers", self.n_layers, high=MAX_LAYERS)
         require_integer("d_model", self.d_model, low=2)
         require_integer("tokenizer_size", self.tokenizer_size, high=self.vocab_size)
         require_number("rope_base", self.rope_base, low=1, ends="()")
+        for name, low in (("local_rope_base", 1), ("attention_scale", 0)):
+            if getattr(self, name) is not None:
+                require_number(name, getattr(self, name), low=low, ends="()")
         require_number("norm_eps", self.norm_eps, ends="()")
         for token in self.eos_token_ids:
             require_integer("eos_token_ids", token, low=0)
@@ -258,14 +348,75 @@ class Config(Shape):
                 0 < self.rope_dim < self.head_dim,
                 f"rope_dim {self.rope_dim} must be a part of head_dim {self.head_dim}; change one of them.",
             )
+        elif self.position == "rope":
+            require_integer("rope_dim", self.rope_dim, high=self.head_dim)
         else:
-            require(self.rope_dim == width, "rope_dim is an option of position 'decoupled'; leave it out.")
+            require(self.rope_dim == 0, "rope_dim is an option of RoPE, and positions are learned; leave it out.")
         require(
             self.rope_dim % 2 == 0,
             f"RoPE rotates pairs of channels, and its width is {self.rope_dim}; make head_dim and rope_dim even.",
         )
 
+    def _fill_layers(self) -> None:
+        pattern = [self.layer_pattern] if isinstance(self.layer_pattern, str) else self.layer_pattern
+        is_list = isinstance(pattern, list | tuple) and all(isinstance(kind, str) for kind in pattern)
+        require(is_list, f"layer_pattern is {pattern!r}; give a list of kinds, such as ('local', 'global').")
+        pattern = tuple(" ".join(pattern).replace(",", " ").split())
+        object.__setattr__(self, "layer_pattern", pattern)
+        for kind in pattern:
+            require_choice("A kind in layer_pattern", kind, get_args(LayerKind))
+        require(
+            len(pattern) <= self.n_layers,
+            f"layer_pattern names {len(pattern)} layers, and n_layers is {self.n_layers}; shorten it, or add layers.",
+        )
+        if "local" in pattern:
+            self._fill(sliding_window=max(2, self.max_seq_len // 4))
+        require(
+            not self.landmark_block or (set(pattern) <= {"global"} and not self.share_kv),
+            "Landmarks need global layers with keys of their own; leave out layer_pattern and share_kv.",
+        )
+        require_integer("share_kv", self.share_kv, low=0, high=self.n_layers - 1)
+        require(
+            not self.share_kv or self._owners(self._kinds()),
+            f"share_kv is {self.share_kv}, but those are DeltaNet layers, which have no keys to read; raise it.",
+        )
+        require(
+            not self.attention_gate or (self.attention != "mla" and not self.share_kv),
+            "attention_gate is not implemented for MLA or with share_kv; leave one out.",
+        )
 
+    def _fill_experts(self) -> None:
+        if not self.n_experts:
+            is_unset = self.experts_per_token is None and self.routing is None
+            require(is_unset, "experts_per_token is an option of a mixture of experts; give n_experts too.")
+            return
+        require_integer("n_experts", self.n_experts, high=MAX_EXPERTS)
+        self._fill(experts_per_token=min(2, self.n_experts))
+        # A single weight would always be renormalised to 1, and then the router would get no gradient.
+        self._fill(routing=Routing(renormalise=self.experts_per_token != 1))
+        assert self.routing is not None
+        groups = self.routing.groups
+        require(self.n_experts % groups == 0, f"{self.n_experts} experts can't form {groups} equal groups; change one.")
+        within_reach = self.n_experts // groups * self.routing.groups_per_token
+        require_integer("experts_per_token", self.experts_per_token, high=within_reach)
+
+
+_NESTED = {"rope_scaling": RopeScaling, "deltanet": DeltaNetShape, "routing": Routing}
+_MAY_BE_ZERO = ("rope_dim", "landmark_block", "share_kv", "n_experts")
+_OPTIONAL = [
+    "layer_pattern",
+    "share_kv",
+    "n_experts",
+    "experts_per_token",
+    "local_rope_base",
+    "attention_scale",
+    "attention_gate",
+    "query_bias",
+    "sandwich_norms",
+    "scale_embeddings",
+    "deltanet",
+    "routing",
+]
 _CHOICES = {
     "attention": Attention,
     "position": Position,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from minigpt.config import Config, LayerConfig
 from minigpt.kernels.backends import SDPA, Kernels
+from minigpt.kernels.reference import upcast
 
 
 class UsesKernels(nn.Module):
@@ -56,6 +57,13 @@ class RMSNorm(UsesKernels):
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
 
+class ScaledEmbedding(nn.Embedding):
+    """Gemma multiplies its embeddings by √d_model. Its head, which is the same matrix, is not scaled."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return upcast(super().forward(ids)) * self.embedding_dim**0.5
+
+
 def make_norm(config: Config) -> RMSNorm | nn.LayerNorm:
     if config.norm == "rmsnorm":
         return RMSNorm(config.d_model, config.norm_eps)
@@ -66,7 +74,7 @@ class MLP(nn.Module):
     def __init__(self, config: Config, layer: LayerConfig) -> None:
         super().__init__()
         self.activation = layer.activation
-        if self.activation == "swiglu":
+        if self.activation in ("swiglu", "geglu"):
             widths = {"gate_proj": layer.d_ff, "up_proj": layer.d_ff}
             self.gate_up_proj = FusedLinear(config.d_model, widths, config.bias)
         else:
@@ -77,6 +85,9 @@ class MLP(nn.Module):
         if self.activation == "swiglu":
             gate, up = self.gate_up_proj(x)  # (B, T, d_ff) each
             return self.down_proj(F.silu(gate) * up)
+        if self.activation == "geglu":
+            gate, up = self.gate_up_proj(x)
+            return self.down_proj(F.gelu(gate, approximate="tanh") * up)
         up = self.up_proj(x)
         return self.down_proj(F.gelu(up) if self.activation == "gelu" else gelu_tanh(up))
 

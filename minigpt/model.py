@@ -12,10 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minigpt.attention.deltanet import GatedDeltaNet
+from minigpt.attention.gated import GatedAttention
 from minigpt.attention.grouped import GroupedAttention
 from minigpt.attention.landmarks import Landmarks
+from minigpt.attention.mixed import needs_mixed_loop, run_mixed_blocks
 from minigpt.attention.mla import LatentAttention
 from minigpt.attention.rope import Rotary
+from minigpt.attention.shared import ReaderAttention
 from minigpt.cache.cache import Cache
 from minigpt.cache.interface import AttentionCache, ModelCache, check_is_cache
 from minigpt.cache.layer import LayerCache
@@ -24,8 +28,9 @@ from minigpt.cache.registry import load_cache, make_cache
 from minigpt.cache.stores.store import Store
 from minigpt.cache.uncached import NoCache
 from minigpt.config import Backend, Config, LayerConfig
+from minigpt.experts import Experts
 from minigpt.kernels.backends import kernels, require_backend
-from minigpt.layers import MLP, Linear, UsesKernels, make_norm
+from minigpt.layers import MLP, Linear, ScaledEmbedding, UsesKernels, make_norm
 from minigpt.system.machine import require_memory
 
 INIT_STD = 0.02
@@ -34,11 +39,10 @@ INIT_STD = 0.02
 class Block(nn.Module):
     def __init__(self, config: Config, layer: LayerConfig) -> None:
         super().__init__()
-        attention = LatentAttention if layer.attention == "mla" else GroupedAttention
         self.input_layernorm = make_norm(config)
-        self.self_attn = attention(config, layer)
+        self.self_attn = make_attention(config, layer)
         self.post_attention_layernorm = make_norm(config)
-        self.mlp = MLP(config, layer)
+        self.mlp = Experts(config, layer) if layer.n_experts else MLP(config, layer)
         self.dropout = config.dropout
 
     def forward(self, x: Tensor, rope: Rotary, cache: AttentionCache) -> Tensor:
@@ -64,15 +68,18 @@ class Model(UsesKernels):
         if has_real_weights:
             require_memory(4 * count_parameters(config), "The model", "Choose a smaller shape.")
 
-        def embedding(rows: int) -> nn.Embedding:
-            return nn.Embedding.from_pretrained(torch.empty(rows, config.d_model), freeze=False)
+        def embedding(rows: int, is_scaled: bool = False) -> nn.Embedding:
+            kind = ScaledEmbedding if is_scaled else nn.Embedding
+            return kind.from_pretrained(torch.empty(rows, config.d_model), freeze=False)
 
-        self.embed_tokens = embedding(config.vocab_size)
+        self.embed_tokens = embedding(config.vocab_size, config.scale_embeddings)
         self.embed_positions = embedding(config.max_seq_len) if config.position == "learned" else None
         self.embed_landmark = Landmarks(config) if config.landmark_block else None
-        self.layers = nn.ModuleList(Block(config, config.layer(index)) for index in range(config.n_layers))
-        # A model with landmarks inserts them around the loop over its blocks. Any other uses the plain loop above.
-        self.run_blocks = self.embed_landmark.run_blocks if self.embed_landmark else run_blocks
+        block = SandwichBlock if config.sandwich_norms else Block
+        self.layers = nn.ModuleList(block(config, layer) for layer in config.layers)
+        # Most models use the plain loop above. Landmarks, and layers that differ, each have a loop of their own.
+        loop: Any = run_mixed_blocks if needs_mixed_loop(config) else run_blocks
+        self.run_blocks = self.embed_landmark.run_blocks if self.embed_landmark else loop
         self.norm = make_norm(config)
         self.lm_head = None if config.tie_embeddings else Linear(config.d_model, config.vocab_size)
         if has_real_weights:
@@ -166,6 +173,33 @@ class Model(UsesKernels):
                 # 2 × n_layers branches add to the residual stream. This keeps its variance the same at any depth.
                 branches = 2 * self.config.n_layers if writes_to_residual(name) else 1
                 nn.init.normal_(weight, std=INIT_STD / branches**0.5)
+
+
+class SandwichBlock(Block):
+    """Gemma's block, which normalises what each branch gives back as well as what it is given."""
+
+    def __init__(self, config: Config, layer: LayerConfig) -> None:
+        super().__init__(config, layer)
+        self.attention_output_norm = make_norm(config)
+        self.mlp_output_norm = make_norm(config)
+
+    def forward(self, x: Tensor, rope: Rotary, cache: AttentionCache) -> Tensor:
+        attended = self.attention_output_norm(self.self_attn(self.input_layernorm(x), rope, cache))
+        x = x + F.dropout(attended, self.dropout, self.training)
+        transformed = self.mlp_output_norm(self.mlp(self.post_attention_layernorm(x)))
+        return x + F.dropout(transformed, self.dropout, self.training)
+
+
+def make_attention(
+    config: Config, layer: LayerConfig
+) -> GroupedAttention | LatentAttention | ReaderAttention | GatedDeltaNet:
+    if layer.kind == "deltanet":
+        return GatedDeltaNet(config, layer)
+    if layer.attention == "mla":
+        return LatentAttention(config, layer)
+    if layer.reads_from is not None:
+        return ReaderAttention(config, layer)
+    return GatedAttention(config, layer) if config.attention_gate else GroupedAttention(config, layer)
 
 
 def writes_to_residual(name: str) -> bool:

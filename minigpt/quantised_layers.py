@@ -27,3 +27,9 @@ class QuantisedLinear(QuantisedModule):
 class QuantisedEmbedding(QuantisedModule):
     def forward(self, ids: Tensor) -> Tensor:
         return self.weight.rows(ids.flatten()).matrix(torch.float32).unflatten(0, ids.shape)
+
+
+class ScaledQuantisedEmbedding(QuantisedEmbedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = super().forward(ids)
+        return rows * rows.size(-1) ** 0.5

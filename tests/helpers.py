@@ -18,6 +18,21 @@ VARIANTS = [
     for position in ("learned", "rope", "decoupled")
     if (attention, position) != ("mla", "rope")
 ]
+DESIGNS = {
+    "local": {"layer_pattern": ("local", "global"), "sliding_window": 5},
+    "nope": {"layer_pattern": ("global", "nope")},
+    "shared": {"n_layers": 3, "share_kv": 2},
+    "deltanet": {"layer_pattern": ("global", "deltanet")},
+    "experts": {"n_experts": 4},
+    "constant": {"layer_pattern": ("deltanet", "local"), "sliding_window": 5},
+    "everything": {
+        "n_layers": 8,
+        "layer_pattern": ("deltanet", "local", "nope", "global"),
+        "sliding_window": 5,
+        "share_kv": 4,
+        "n_experts": 3,
+    },
+}
 TINY_RUN = ["--d-model", 32, "--n-layers", 2, "--max-seq-len", 32, "--batch-size", 4, "--steps", 10]
 
 

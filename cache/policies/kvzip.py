@@ -11,6 +11,7 @@ weights over everything stored, where the paper takes them over one piece of the
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ from minigpt.cache.interface import AttentionCache, CachedModel, Expand, Rope
 from minigpt.cache.policies import Allocation, Evict
 from minigpt.cache.scored import Scored
 from minigpt.cache.step import Call, Step, StepSource
-from minigpt.config import Config
+from minigpt.config import Config, LayerConfig
 from minigpt.errors import require
 from minigpt.kernels import reference
 from minigpt.kernels.inputs import CAUSAL, KV, Visible
@@ -59,7 +60,7 @@ class KVzip(Scored):
         steps: list[Step] = call.shared.pop(self)
         ids = torch.tensor(steps[0].state["ids"], device=call.ids.device).T
         for piece in ids.split(_piece_length(model.config, call.stop), dim=1):
-            replay = [ReplayLayer(layer) for layer in layers]
+            replay = [_for_replay(layer, layers) for layer in model.config.layers]
             model(piece, Replay(replay, call.stop), last_only=True)
             for step in steps:
                 highest = self.score(step)
@@ -80,7 +81,7 @@ class KVzip(Scored):
                 step.state.clear()
 
     def slow_mask(self, history: History) -> Tensor:
-        if self.has_slow_form:
+        if self.has_slow_form and not history.is_reader:
             history.state["ids"] = history.state.get("ids", []) + history.ids
             if self.is_due(Call(history.first, history.length, history.prompt_length)):
                 history.shared.setdefault(self, []).append(history)
@@ -116,6 +117,12 @@ class KVzip(Scored):
 def _piece_length(config: Config, seen: int) -> int:
     """A long text is replayed in pieces, each placed right after it, so as to stay inside the model's context."""
     return min(2048, max(64, config.max_seq_len - seen))
+
+
+def _for_replay(layer: LayerConfig, caches: Sequence[Any]) -> Any:
+    if layer.kind == "deltanet":
+        return caches[layer.index].fork()
+    return ReplayLayer(caches[layer.index if layer.reads_from is None else layer.reads_from])
 
 
 @dataclass

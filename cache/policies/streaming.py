@@ -66,7 +66,7 @@ class Streaming(Policy):
         """The queries as the sinks see them: rotated as if no token had been evicted in between."""
         if not self.shift:
             return step.query
-        key = (id(self), "rope")
+        key = (id(self), id(step.rope.config))  # layers may differ in their RoPE
         if key not in step.call.shared:
             step.call.shared[key] = step.rope.at(step.rope.positions.clamp(max=self.budget))
         return step.call.shared[key].queries(step.unrotated_query)
@@ -137,7 +137,7 @@ class Streaming(Policy):
             "Learned positions are part of the keys, and can't be renumbered; use --no-shift, or cache window.",
         )
         require(
-            not self.sinks or self.budget < (config.sliding_window or torch.inf),
+            not self.sinks or self.budget < (config.window_under_policy or torch.inf),
             f"The model's sliding window of {config.sliding_window} would hide the sinks; give a smaller budget.",
         )
 

@@ -39,15 +39,18 @@ class StoreChoice:
     kv_tail: int
     has_warned: bool = False
 
-    def new_store(self, policy: Policy) -> Store:
+    def new_store(self, policy: Policy, is_compressible: bool = True) -> Store:
+        if not is_compressible:
+            return self._new_exact_store()
         return RaggedStore(self._new_even_store) if policy.has_unequal_heads else self._new_even_store()
 
-    def _new_even_store(self) -> Store:
-        store: GrowingStore | PagedStore = GrowingStore()
-        if self.capacity is not None:
-            store = FixedStore(self.capacity)
+    def _new_exact_store(self) -> GrowingStore | PagedStore:
         if self.page_size is not None:  # the store's forks will share its pool
-            store = PagedStore(PagePool(self.page_size))
+            return PagedStore(PagePool(self.page_size))
+        return GrowingStore() if self.capacity is None else FixedStore(self.capacity)
+
+    def _new_even_store(self) -> Store:
+        store = self._new_exact_store()
         if isinstance(self.codec, KiviCodec):
             return KiviStore(store, self.codec, self.kv_tail)
         if self.codec:

@@ -66,6 +66,7 @@ class Checker:
             self.reference = "the method's slow reference" if self.checks_the_choice else "a replay of its choices"
             cache.observers.append(self._record)
         self.cache = cache
+        self.last_attention_layer = max((layer.index for layer in cache.layers if layer.attends), default=0)
         # --fast leaves a watched cache to the ordinary code, which is not what we were asked to check. A step that a
         # rule describes has no near ties, so after the prompt we need not watch it.
         has_rules = all(policy.compilable_rule() for policy in self.policies) and not cache.store_choice.codec
@@ -117,6 +118,6 @@ class Checker:
                 recording.read = by_position(step.read_mask[0], step)
                 recording.earlier_outputs = output[:, :, :-1]  # a read mask describes only the last query
         self.recordings.setdefault(step.call.stop, {})[step.layer] = recording
-        is_end_of_prompt = step.call.ends_prompt and step.layer == len(self.policies) - 1
+        is_end_of_prompt = step.call.ends_prompt and step.layer == self.last_attention_layer
         if self.watches_only_the_prompt and is_end_of_prompt:
             self.cache.unwatch(self._record)

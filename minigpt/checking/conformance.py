@@ -161,7 +161,7 @@ class _Trial:
             self.fail("bytes", cache.seen - 1, "the policy object holds tensors uncounted; keep them in step.state")
         held = 0
         for layer in (layer for each in (cache.rows.caches if cache.rows else [cache]) for layer in each.layers):
-            held += _held_bytes(layer.policy_state) + _bytes_in_use(layer.store)
+            held += _held_bytes([layer.policy_state, getattr(layer, "memory", None)]) + _bytes_in_use(layer.store)
         if held != cache.nbytes:
             self.fail("bytes", cache.seen - 1, f"it reports {cache.nbytes:,} bytes and holds {held:,}; clone any view")
 

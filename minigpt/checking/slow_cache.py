@@ -10,7 +10,7 @@ from torch import Tensor
 from minigpt.attention.rope import frequencies
 from minigpt.cache.cache import Cache
 from minigpt.cache.history import History, Recording
-from minigpt.cache.interface import AttentionCache, CachedModel, Expand, Rope
+from minigpt.cache.interface import AttentionCache, CachedModel, Expand, Rope, Update
 from minigpt.cache.policy import Policy
 from minigpt.cache.stores import kivi
 from minigpt.kernels.inputs import KV
@@ -49,8 +49,8 @@ class SlowCache:
         self.shared = {}
         self.afterwards = {}
 
-    def _continue_a_copy(self, ids: list[int]) -> list[History]:
-        """Feed `ids`, as a prompt is fed, to a copy that evicts no more. Gives what each of its layers saw."""
+    def _continue_a_copy(self, ids: list[int]) -> list[Any]:
+        """Feed `ids`, as a prompt is fed, to a copy that evicts no more. Gives each attention layer's history."""
         twin = SlowCache(self.like)
         twin.seen = self.seen
         twin.is_copy = True
@@ -59,6 +59,7 @@ class SlowCache:
             theirs.exact = list(ours.exact)
             theirs.given = list(ours.given)
             theirs.rounded = list(ours.rounded)
+            theirs.inputs = list(ours.inputs)
             theirs.state = copy.copy(ours.state)
         self.model(torch.tensor([ids], device=self.model.device), twin, last_only=True)
         return [layer.history for layer in twin.layers]
@@ -68,6 +69,10 @@ class SlowLayer:
     def __init__(self, cache: SlowCache, index: int, policy: Policy) -> None:
         self.cache = cache
         self.index = index
+        self.layer = cache.like.config.layer(index)
+        self.history: History | None = None  # of the latest call
+        self.inputs: list[Tensor] = []  # of a recurrent layer, one for each call
+        self.survivors_before_call: Tensor | None = None
         self.policy = policy
         self.exact: list[KV] = []  # one for each call
         self.given: list[KV] = []  # to the codec
@@ -78,7 +83,16 @@ class SlowLayer:
     def decoding(self) -> bool:
         return self.cache.decoding
 
+    def recur(self, update: Update, inputs: Tensor) -> Tensor:
+        """No state is carried over: the whole text runs again."""
+        self.inputs.append(inputs)
+        out, _ = update(torch.cat(self.inputs, dim=1), {})
+        return out[:, -inputs.size(1) :]
+
     def attend(self, query: Tensor, kv: KV, rope: Rope, scale: float, expand: Expand | None = None) -> Tensor:
+        if self.layer.reads_from is not None:  # a reader sees what its owner saw
+            self.state["survivors"] = self.cache.layers[self.layer.reads_from].survivors_before_call
+        self.survivors_before_call = self.state.get("survivors")
         recording = self.cache.recordings.get(self.index, Recording())
         if self.policy.stores_rotated_keys:
             stored = self._remember(rope.keys(kv), recording)
@@ -106,7 +120,7 @@ class SlowLayer:
             kv_heads=stored.key.size(1),
             sets=min(field.size(1) for field in kv.fields),
             scale=scale,
-            frequencies=frequencies(config, torch.device("cpu")),
+            frequencies=frequencies(self.layer.rope, torch.device("cpu")),
             prompt_length=self.cache.prompt_length,
             decoding=self.decoding,
             state=self.state,
@@ -126,7 +140,8 @@ class SlowLayer:
         self.exact.append(new)
         exact = _join(self.exact)
         codec = choice.codec
-        if codec is None:
+        owner = self.index if self.layer.reads_from is None else self.layer.reads_from
+        if codec is None or owner not in self.cache.like.config.compressible_layers:
             return exact
 
         def as_in_the_fast_run(ours: Tensor, theirs: Tensor) -> Tensor:

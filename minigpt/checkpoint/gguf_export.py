@@ -28,6 +28,13 @@ LLAMA = {
     "qk_norm": False,
     "sliding_window": None,
     "landmark_block": 0,
+    "layer_pattern": (),
+    "share_kv": 0,
+    "n_experts": 0,
+    "attention_scale": None,
+    "attention_gate": False,
+    "sandwich_norms": False,
+    "scale_embeddings": False,
 }
 
 
@@ -153,7 +160,7 @@ def _pre_tokenizer(tokenizer: Tokenizer) -> str:
 def _require_llama(config: Config) -> None:
     refusal = "This model can't be exported to GGUF, where we write only Llamas:"
     require(config.attention != "mla", f"{refusal} its attention is mla. Train with mha, gqa or mqa.")
-    for name, wanted in (LLAMA | {"value_dim": config.head_dim}).items():
+    for name, wanted in (LLAMA | {"value_dim": config.head_dim, "rope_dim": config.head_dim}).items():
         actual = getattr(config, name)
         require(actual == wanted, f"{refusal} its {name} is {actual}. Train with {name} {wanted}.")
     is_yarn = config.rope_scaling and config.rope_scaling.kind == "yarn"

@@ -58,6 +58,12 @@ def _generation_config(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
 
 def hf_config(config: Config) -> dict[str, Any]:
     """The config.json of the closest family. It is an error if reading it back would give a different model."""
+    for name in ("layer_pattern", "share_kv", "n_experts"):
+        require(
+            not getattr(config, name),
+            f"This model can't be exported: it has {name} {getattr(config, name)}, and we write only models whose "
+            "layers are all alike and have no experts. Use minigpt.save, or train without that.",
+        )
     kind = _nearest_family(config)
     family = FAMILIES[kind]
     refusal = f"This model can't be exported: its nearest class in transformers, {family.architecture},"

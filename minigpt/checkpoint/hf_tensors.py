@@ -9,12 +9,13 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from minigpt.checkpoint.families import DERIVED_TENSORS, GPT2_TENSORS
+from minigpt.checkpoint.families import DERIVED_TENSORS, FAMILIES, GPT2_TENSORS, NESTED_PREFIXES, OTHER_MODELS, Family
 from minigpt.checkpoint.hub import weight_files
 from minigpt.checkpoint.weights import fill_weights, read_tensors
 from minigpt.config import Config
 from minigpt.errors import require
 from minigpt.kernels.quantised import Quantised
+from minigpt.kernels.reference import upcast
 from minigpt.model import Model
 
 Named = Iterable[tuple[str, Tensor]]
@@ -22,17 +23,23 @@ HEAD = "lm_head.weight"
 
 
 def fill_from_hf(model: Model, theirs: Mapping[str, Any], folder: Path) -> None:
+    config = model.config
     paths = [folder / name for name in weight_files(folder)]
-    skipped = (*DERIVED_TENSORS, HEAD) if model.config.tie_embeddings else DERIVED_TENSORS
-    tensors: Named = read_tensors(paths, lambda name: not name.endswith(skipped))
+    skipped = (*DERIVED_TENSORS, HEAD) if config.tie_embeddings else DERIVED_TENSORS
+    layers_ahead = range(config.n_layers, config.n_layers + (theirs.get("num_nextn_predict_layers") or 0))
+    others = (*OTHER_MODELS, *(f"model.layers.{index}." for index in layers_ahead))
+    tensors: Named = read_tensors(paths, lambda name: not name.endswith(skipped) and not name.startswith(others))
+    tensors = _renamed(tensors, FAMILIES[theirs["model_type"]])
     if theirs["model_type"] == "gpt2":
         tensors = _from_gpt2(tensors)
-    elif model.config.attention == "mla" and (theirs["model_type"] == "deepseek_v2" or theirs["rope_interleave"]):
-        tensors = _pairs_to_halves(tensors, model.config)
+    elif config.attention == "mla" and (theirs["model_type"] == "deepseek_v2" or theirs["rope_interleave"]):
+        tensors = _pairs_to_halves(tensors, config)
+    elif config.attention_gate:
+        tensors = _rotary_channels_last(_gates_apart(tensors, config), config)
     fill_weights(model, tensors, folder)
 
     # A model with tied embeddings has no head of its own. If the file stores one anyway, it must be the same matrix.
-    for _, head in read_tensors(paths, lambda name: name == HEAD and name in skipped):
+    for _, head in read_tensors(paths, lambda name: name.endswith(HEAD) and HEAD in skipped):
         require(
             _is_the_embedding(head, model),
             f"{folder} has a surplus tensor, {HEAD}, which differs from the embedding that it is tied to; "
@@ -49,6 +56,36 @@ def _is_the_embedding(head: Tensor, model: Model) -> bool:
     rounded = Quantised.empty(head.size(0), head.size(1), 8, model.device)
     rounded.copy_(head)
     return rounded.codes.equal(embedding.codes)
+
+
+def _renamed(tensors: Named, family: Family) -> Iterator[tuple[str, Tensor]]:
+    parts = "|".join(map(re.escape, family.modules))
+    for name, tensor in tensors:
+        if family.norms_add_one and name.endswith("norm.weight") and ".linear_attn." not in name:
+            tensor = 1 + upcast(tensor)
+        for theirs, ours in NESTED_PREFIXES.items():
+            if name.startswith(theirs):
+                name = ours + name.removeprefix(theirs)
+        if family.modules:
+            name = re.sub(rf"\b({parts})\b", lambda match: family.modules[match[0]], name)
+        yield name, tensor
+
+
+def _gates_apart(tensors: Named, config: Config) -> Iterator[tuple[str, Tensor]]:
+    """Qwen3.5's q_proj holds, head by head, a query and then its gate."""
+    for name, tensor in tensors:
+        if ".q_proj." in name and len(tensor) == 2 * config.n_heads * config.head_dim:
+            tensor, gate = rearrange(tensor, "(head two d) ... -> two (head d) ...", two=2, d=config.head_dim)
+            yield name.replace("q_proj", "gate_proj"), gate
+        yield name, tensor
+
+
+def _rotary_channels_last(tensors: Named, config: Config) -> Iterator[tuple[str, Tensor]]:
+    """Qwen3.5 rotates the first channels of a head, and we rotate the last. Moving both q's and k's changes no q·k."""
+    for name, tensor in tensors:
+        if re.search(r"\.[qk]_(proj|norm)\.", name) and len(tensor) % config.head_dim == 0:
+            tensor = tensor.unflatten(0, (-1, config.head_dim)).roll(-config.rope_dim, dims=1).flatten(0, 1)
+        yield name, tensor
 
 
 def _from_gpt2(tensors: Named) -> Iterator[tuple[str, Tensor]]:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +92,7 @@ def write_weights(model: Model, folder: Path, metadata: Mapping[str, str] | None
 
 def write_description(config: Config, tokenizer: Tokenizer, folder: Path) -> None:
     write_tokenizer(tokenizer, folder)
-    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **asdict(config)})
+    write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **config.as_json()})
 
 
 def read_config(content: Mapping[str, Any], path: Path) -> Config:

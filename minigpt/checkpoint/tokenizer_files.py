@@ -78,7 +78,7 @@ def _as_in_transformers(
     """Apply tokenizer_config.json. transformers 5 lets it override parts of tokenizer.json, which changes the ids."""
     class_name = (settings.get("tokenizer_class") or "").removesuffix("Fast")
     is_byte_level = isinstance(backend.decoder, decoders.ByteLevel)
-    if model_type != "mistral":  # for Mistral, transformers ignores the class
+    if model_type not in ("mistral", "mixtral"):  # for these, transformers ignores the class
         if class_name == "LlamaTokenizer" and not is_byte_level:
             backend = _with_llama_spaces(backend, settings)
         elif class_name == "GPT2Tokenizer" and is_byte_level:

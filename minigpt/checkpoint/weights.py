@@ -15,7 +15,7 @@ from minigpt.errors import require
 from minigpt.kernels.quantised import Quantised
 from minigpt.layers import FusedLinear, Linear
 from minigpt.model import Model, count_parameters
-from minigpt.quantised_layers import QuantisedEmbedding, QuantisedLinear, QuantisedModule
+from minigpt.quantised_layers import QuantisedEmbedding, QuantisedLinear, QuantisedModule, ScaledQuantisedEmbedding
 from minigpt.system.machine import require_memory
 from minigpt.system.tensor_files import open_tensors
 
@@ -94,7 +94,7 @@ def empty_quantised_model(config: Config, device: torch.device, dtype: torch.dty
             weight = Quantised.empty(outputs, inputs, 8 if path == "lm_head" else bits, device)
             model.set_submodule(path, QuantisedLinear(weight, module.bias))
     embedding = Quantised.empty(config.vocab_size, config.d_model, 8, device)  # 4 bits here would cost the most quality
-    model.embed_tokens = QuantisedEmbedding(embedding)
+    model.embed_tokens = (ScaledQuantisedEmbedding if config.scale_embeddings else QuantisedEmbedding)(embedding)
     if config.tie_embeddings:
         model.lm_head = QuantisedLinear(embedding)
     blank = {

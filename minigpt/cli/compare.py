@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from minigpt.cli.parsing import flags_in, parse, refuse_unused
 from minigpt.cli.train import unused_flags
-from minigpt.config import Shape
+from minigpt.config import Config, Shape
 from minigpt.errors import require, require_integer
 from minigpt.report.terminal import one_line, print_json, print_table
 from minigpt.system.units import format_bytes
 from minigpt.training.recipe import PRESETS, Recipe
 
 SIZE_FLAGS = ("sizes", "context", "bits")
-VARIANT_FLAGS = "attention init n_kv_heads kv_latent_dim q_latent_dim latent_norm mla_decode landmark_block"
+VARIANT_FLAGS = (
+    "attention init n_kv_heads kv_latent_dim q_latent_dim latent_norm mla_decode landmark_block layer_pattern share_kv"
+)
 PLOT = "compare.png"
 
 
@@ -35,7 +38,8 @@ class CompareOptions:
     """
 
     variants: tuple[str, ...] = ("mha", "gqa", "mqa", "mla")
-    """The variants to train: any of gpt, mha, gqa, mqa, mla and landmark."""
+    """The variants to train: any of gpt, mha, gqa, mqa, mla and landmark, or GQA with sliding windows (local),
+    with layers that share keys and values (shared), or with DeltaNet layers (hybrid)."""
     seeds: int = 3
     """How many times to train each variant. The seeds count up from --seed."""
     out: Path = Path("runs/compare")
@@ -83,6 +87,7 @@ def _losses(options: CompareOptions) -> None:
         spread = f"{min(row.val_losses):.3f} to {max(row.val_losses):.3f}"
         table.append([row.variant, f"{row.parameters:,}", size, f"{row.val_loss:.3f}", spread])
     print_table(["variant", "parameters", "cache bytes per token", "validation loss", "range over seeds"], table)
+    print("A cache's bytes are measured with the context full, and divided by its tokens.")
     print(one_line(f"A difference smaller than the range over seeds may be due to chance. The plot is in {plot}."))
 
 
@@ -90,23 +95,34 @@ def _sizes(options: CompareOptions) -> None:
     require_integer("bits", options.bits, high=64)
     for context in options.context:
         require_integer("context", context)
+    from minigpt.cache.formula import cache_bytes
     from minigpt.evaluation.sizes import LARGE_MODELS, config_of
 
     configs = {name: config_of(name) for name in options.sizes or LARGE_MODELS}
-    per_token = {name: config.values_per_token * options.bits / 8 for name, config in configs.items()}
+    value_bytes = options.bits / 8
+    rows: list[dict[str, Any]] = [
+        {
+            "name": name,
+            "cache_bytes_per_token": config.values_per_token * value_bytes,
+            "cache_bytes": [cache_bytes(config, count, value_bytes) for count in options.context],
+        }
+        for name, config in configs.items()
+    ]
     if options.json:
-        rows = [
-            {"name": name, "cache_bytes_per_token": size, "cache_bytes": [size * count for count in options.context]}
-            for name, size in per_token.items()
-        ]
         print_json({"bits": options.bits, "context": options.context, "models": rows})
         return
-    print_table(
-        ["model", "attention", "per token", *(f"{count:,} tokens" for count in options.context)],
-        [
-            (name, configs[name].attention, *(format_bytes(size * count) for count in (1, *options.context)))
-            for name, size in per_token.items()
-        ],
-    )
+    table = []
+    for row, config in zip(rows, configs.values(), strict=True):
+        sizes = map(format_bytes, (row["cache_bytes_per_token"], *row["cache_bytes"]))
+        table.append((row["name"], _design(config), *sizes))
+    print_table(["model", "attention", "per token", *(f"{count:,} tokens" for count in options.context)], table)
     print(f"Sizes are calculated for one sequence in a full cache, with {options.bits} bits per number.")
     print("They ignore each model's own limit on context length.")
+    if not all(config.all_layers_grow for config in configs.values()):
+        print("A local layer stores a token only while it is in the window. A DeltaNet state has at least 32 bits.")
+
+
+def _design(config: Config) -> str:
+    """Its attention, and whatever else changes the size of its cache."""
+    kinds = [kind for kind in ("local", "deltanet") if any(layer.kind == kind for layer in config.layers)]
+    return ", ".join([config.attention, *kinds, *["shared"] * bool(config.share_kv)])

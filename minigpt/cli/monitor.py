@@ -92,6 +92,7 @@ class Monitor:
         bytes_under_mha = self.cache.seen * self.model.config.mha_values_per_token * self.model.dtype.itemsize
         result = self.transcript.result() | {
             "cache_bytes": self.cache.nbytes,
+            "cache_bytes_by_kind": self.cache.nbytes_by_kind,
             "peak_cache_bytes": self.cache.peak_nbytes,
             "mha_cache_bytes": bytes_under_mha,
             "passes": self.passes,

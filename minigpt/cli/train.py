@@ -104,6 +104,8 @@ def unused_flags(shape: Shape, recipe: Recipe) -> dict[str, str]:
     unused = {}
     if shape.position == "learned":
         unused["rope_base"] = "a model with learned positions does not use RoPE"
+    if shape.layer_pattern and "local" not in " ".join(shape.layer_pattern):
+        unused["sliding_window"] = "it applies to local layers, and --layer-pattern has none"
     if recipe.tokenizer == "char":
         unused["vocab_size"] = "with --tokenizer char, the vocabulary is the text's characters"
     if recipe.optimizer == "adamw":

@@ -68,7 +68,7 @@ def main(args: Sequence[str], prog: str) -> None:
     print_table(header, ([format(row[key], spec) for key, spec in formats.items()] for row in rows))
     print("\nLoss is in nats per character, on the last tenth of Tiny Shakespeare (for passkey, on its own task).")
     example = "mla" if folder == zoo.MODELS else "FOLDER"
-    print(f"Cache sizes are for float32. Try a model: minigpt infer --model {example}")
+    print(f"Cache sizes are for float32 and a full context. Try a model: minigpt infer --model {example}")
 
 
 def _row(folder: Path) -> dict[str, Any]:

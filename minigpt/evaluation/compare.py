@@ -38,7 +38,8 @@ def compare(
     progress: bool = True,
 ) -> list[Comparison]:
     """Batches depend only on the seed, so every variant sees the same ones."""
-    shapes = {name: variant_shape(name, base) for name in variants}
+    others = replace(base, sliding_window=None) if "local" in variants else base  # the window is then that variant's
+    shapes = {name: variant_shape(name, base if name == "local" else others) for name in variants}
     recipe.check()
     # A run's folder is named with a hash of everything that affects its result, so it is reused only if that matches.
     fingerprint = corpus_for(recipe).fingerprint
@@ -46,7 +47,8 @@ def compare(
 
     rows = []
     for name, shape in shapes.items():
-        identity = repr((shape, (fingerprint, relevant_settings)))
+        settings = ", ".join(f"{name}={value!r}" for name, value in shape.as_json().items())
+        identity = f"(Shape({settings}), {(fingerprint, relevant_settings)!r})"
         key = hashlib.sha256(identity.encode()).hexdigest()[:8]
         results = []
         for seed in range(recipe.seed, recipe.seed + seeds):

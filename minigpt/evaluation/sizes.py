@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from minigpt.checkpoint.hf_config import read_hf_config
 from minigpt.checkpoint.hub import Location
 from minigpt.checkpoint.native import CONFIG, read_config
 from minigpt.config import Config
+from minigpt.generation.prefill import prefill
 from minigpt.model import Model
 from minigpt.system.files import read_json
 
@@ -21,14 +20,53 @@ LARGE_MODELS: dict[str, dict[str, Any]] = {
     "Llama 3.1 8B": {"n_layers": 32, "d_model": 4096, "n_heads": 32, "attention": "gqa", "n_kv_heads": 8},
     "Llama 3.1 70B": {"n_layers": 80, "d_model": 8192, "n_heads": 64, "attention": "gqa", "n_kv_heads": 8},
     "DeepSeek-V3": {"n_layers": 61, "d_model": 7168, "n_heads": 128, **DEEPSEEK},
+    "DeepSeek-V2-Lite": {"n_layers": 27, "d_model": 2048, "n_heads": 16, **DEEPSEEK},
+    "Mixtral 8x7B": {"n_layers": 32, "d_model": 4096, "n_heads": 32, "attention": "gqa", "n_kv_heads": 8},
+    "Qwen3 30B-A3B": {
+        "n_layers": 48,
+        "d_model": 2048,
+        "n_heads": 32,
+        "attention": "gqa",
+        "n_kv_heads": 4,
+        "head_dim": 128,
+    },
+    "SmolLM3 3B": {
+        "n_layers": 36,
+        "d_model": 2048,
+        "n_heads": 16,
+        "attention": "gqa",
+        "n_kv_heads": 4,
+        "layer_pattern": ("global",) * 3 + ("nope",),
+    },
+    "Gemma 3 27B": {
+        "n_layers": 62,
+        "d_model": 5376,
+        "n_heads": 32,
+        "attention": "gqa",
+        "n_kv_heads": 16,
+        "head_dim": 128,
+        "layer_pattern": ("local",) * 5 + ("global",),
+        "sliding_window": 1024,
+    },
+    "Qwen3.5 0.8B": {
+        "n_layers": 24,
+        "d_model": 1024,
+        "n_heads": 8,
+        "attention": "gqa",
+        "n_kv_heads": 2,
+        "head_dim": 256,
+        "layer_pattern": ("deltanet",) * 3 + ("global",),
+        "deltanet": {"key_heads": 16, "value_heads": 16, "key_dim": 128, "value_dim": 128},
+    },
 }
 
 
 def measured_bytes_per_token(model: Model) -> float:
-    """For a landmark model, this includes each token's share of its block's landmark."""
+    """The bytes of a full context, shared among its tokens. They include any landmarks and DeltaNet states."""
+    config = model.config
+    tokens = (config.landmark_block or 1) if config.all_layers_grow else config.max_seq_len  # a few show the rate
     cache = model.new_cache()
-    tokens = model.config.landmark_block or 1
-    model(torch.zeros(1, tokens, dtype=torch.long, device=model.device), cache)
+    prefill(model, [0] * tokens, cache)
     return cache.nbytes / tokens
 
 
@@ -41,5 +79,5 @@ def config_of(source: str) -> Config:
     content = read_json(path)
     if "model_type" not in content:
         return read_config(content, path)
-    # We can't run a model with experts or quantised weights, but neither changes its cache, so ignore both.
-    return read_hf_config(content | {"n_routed_experts": None, "quantization_config": None})
+    # We can't run a model with quantised weights, but they don't change its cache.
+    return read_hf_config(content | {"quantization_config": None})

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Literal
 
+from minigpt.cache.formula import cache_bytes
 from minigpt.cache.identity import fingerprint
 from minigpt.data.sources import python_reference
 from minigpt.data.tokenizer import Tokenizer
@@ -102,7 +103,7 @@ class _Runner:
         self.reused += len(trials)
 
         missing = [index for index in range(len(keys)) if index not in trials]
-        full_bytes = len(sample.context) * self.model.config.values_per_token * self.model.dtype.itemsize
+        full_bytes = int(cache_bytes(self.model.config, len(sample.context), self.model.dtype.itemsize))
         at_once = max(1, BYTES_AT_ONCE // full_bytes)
         for start in range(0, len(missing), at_once):
             group = sorted({self.entrants.index(FULL), *missing[start : start + at_once]})

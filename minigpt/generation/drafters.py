@@ -109,7 +109,7 @@ def small_cache(model: Model, policy: str | None = None, budget: int | None = No
     """The cache on which a model drafts for itself. By default it is streaming, if the model can take that."""
     config = model.config
     if policy is None:
-        can_stream = config.position != "learned" and config.sliding_window is None
+        can_stream = config.position != "learned" and config.window_under_policy is None
         policy = "landmark" if config.landmark_block else "streaming" if can_stream else "window"
     return model.new_cache(policy, budget=budget)
 

@@ -53,10 +53,7 @@ class Request:
 
     def tokens_to_admit(self, first_span: int) -> int:
         """The most tokens that it will store before it samples again."""
-        most = max(
-            each.most_stored(self.prompt_length, len(self.tokens), first_span) for each in self.open_cache.policies
-        )
-        return most - self.computed
+        return most_stored(self.open_cache, self.prompt_length, len(self.tokens), first_span) - self.computed
 
     def sample(self, logits: Tensor) -> int:
         token = self.sampler(logits)
@@ -91,16 +88,16 @@ class SharedPages:
         self.pools = [store.pool for store in stores_of(self.empty_cache)]
         for pool in self.pools:
             pool.limit = pages
-        # What a policy keeps, or how a codec rounds, can depend on the rest of the prompt.
-        is_untouched = all(each.is_exact for each in policies) and not self.empty_cache.store_choice.codec
-        self.shares_prefixes = is_untouched and not self.config.landmark_block
+        # What a policy keeps, or how a codec rounds, can depend on the rest of the prompt. And a window or a state
+        # holds the end of a text, and not its beginning.
+        self.shares_prefixes = self.empty_cache.is_plain
 
     def require_room(self, prompt_length: int, max_new_tokens: int, tokens_per_step: int) -> None:
         """A request that can't fit even alone would be pre-empted for ever."""
         cache = self.empty_cache
         length = min(prompt_length + max_new_tokens - 1, cache.context or 2**62)  # the last token is never fed
         chunk = min(tokens_per_step, cache.chunk_size) if cache.chunk_invariant else cache.chunk_size
-        needed = self._pages_for(max(each.most_stored(prompt_length, length, chunk) for each in cache.policies))
+        needed = self._pages_for(most_stored(cache, prompt_length, length, chunk))
         require(
             needed <= self.limit,
             f"This request may need {needed} pages of {self.page_size} tokens, and the pool has {self.limit}; give "
@@ -110,13 +107,13 @@ class SharedPages:
     def have_room_for(self, work: Sequence[tuple[Request, int]]) -> bool:
         """Whether every layer's pool can take these further tokens of these requests."""
         needed = [pool.pages_in_use for pool in self.pools]
-        if max(needed) + sum(self._pages_for(tokens) + 1 for _, tokens in work) <= self.limit:
+        if max(needed, default=0) + sum(self._pages_for(tokens) + 1 for _, tokens in work) <= self.limit:
             return True  # there is so much room that no table need be looked at
         for request, tokens in work:
             slots = self.config.slots_between(request.computed, request.computed + tokens)
             for layer, store in enumerate(stores_of(request.open_cache)):
                 needed[layer] += max(0, -(-(store.length + slots) // self.page_size) - len(store.table))
-        return max(needed) <= self.limit
+        return max(needed, default=0) <= self.limit
 
     def open(self, request: Request) -> None:
         """Give it a cache, which starts with as many pages of its beginning as the pool still has."""
@@ -180,6 +177,12 @@ class SharedPages:
 
 
 def stores_of(cache: Cache) -> list[PagedStore]:
-    """Each layer's paged store, which a codec may have wrapped."""
-    stores: list[Any] = [layer.store for layer in cache.layers]
+    """The paged store of each layer that stores tokens. A codec may have wrapped it."""
+    stores: list[Any] = [layer.store for layer in cache.layers if layer.stores_tokens]
     return [getattr(store, "packed", store) for store in stores]
+
+
+def most_stored(cache: Cache, prompt_length: int, length: int, chunk: int) -> int:
+    """The most tokens that any layer holds on the way to `length`."""
+    policies = [policy for policy, layer in zip(cache.policies, cache.layers, strict=True) if layer.stores_tokens]
+    return max((policy.most_stored(prompt_length, length, chunk) for policy in policies), default=0)

@@ -18,7 +18,7 @@ from minigpt.cache.policy import StaticRule
 from minigpt.cache.static import StaticLayer
 from minigpt.cache.stores.contiguous import FixedStore, GrowingStore
 from minigpt.kernels.backends import REFERENCE
-from minigpt.model import Block, Model
+from minigpt.model import Block, Model, run_blocks
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,12 @@ def compile_decoding(model: Model, cache: Cache) -> Callable[..., Tensor]:
     if not has_fixed_shapes:
         log.warning(
             "On a GPU, --fast can't compile this cache, or one that is being watched. Running the default path."
+        )
+        return model
+    if model.run_blocks is not run_blocks or model.config.n_experts or not all(each.attends for each in cache.layers):
+        log.warning(
+            "On a GPU, --fast can't compile experts, DeltaNet or shared layers, or layers that differ in their RoPE. "
+            "Running the default path."
         )
         return model
     decoder = FastDecoder(model, cache)

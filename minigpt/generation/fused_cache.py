@@ -17,6 +17,7 @@ from minigpt.config import Config
 from minigpt.kernels.cpu.block import append_and_attend
 from minigpt.kernels.cpu.product import Array
 from minigpt.kernels.cpu.steps import move_slot
+from minigpt.layer_config import RopeConfig
 
 
 class FusedCaches:
@@ -67,7 +68,10 @@ class FusedCaches:
         if id(policy) not in self.rules:
             is_covered = layer.call.decoding and len(layer.call.ids) == 1 and (tokens == 1 or policy.is_exact)
             self.rules[id(policy)] = policy.compilable_rule() if is_covered else None
-        needs_a_mask = layer.window and (layer.last_eviction or tokens > 1)
+        if layer.window is None:
+            return self.rules[id(policy)]
+        holds_only_its_window = policy.is_exact and layer.store.length < layer.window
+        needs_a_mask = tokens > 1 or (layer.last_eviction and not holds_only_its_window)
         return None if needs_a_mask else self.rules[id(policy)]
 
     def _slot_to_evict(self, layer: LayerCache, rule: StaticRule) -> int:
@@ -81,6 +85,6 @@ class FusedCaches:
 
 
 @lru_cache(maxsize=8)
-def _angles_at(config: Config, position: int) -> Array:
+def _angles_at(config: Config | RopeConfig, position: int) -> Array:
     rope = Rotary.of(config, torch.tensor([[position]]), torch.float32)
     return torch.cat([rope.cos[0], rope.sin[0]]).numpy()

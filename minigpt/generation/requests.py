@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence, Sized
 
 from minigpt.cache.cache import Cache
+from minigpt.cache.formula import cache_bytes
 from minigpt.errors import InputError, require, require_ids, require_integer
 from minigpt.model import Model
 from minigpt.system.machine import require_memory
@@ -31,7 +32,7 @@ def require_request(model: Model, prompts: Sequence[Sequence[int]], cache: Cache
     for ids in prompts:
         require_ids(ids, config.vocab_size)
     if cache.context is not None:
-        needed = len(prompts) * longest * config.values_per_token * model.dtype.itemsize
+        needed = len(prompts) * cache_bytes(config, longest, model.dtype.itemsize)
         require_memory(needed, f"A cache of {longest} tokens", "Shorten the prompt.", model.device)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from minigpt.cache.cache import Cache
+from minigpt.config import LayerConfig
 from minigpt.data.tokenizer import Tokenizer
 from minigpt.errors import require
 from minigpt.generation.loop import generate
@@ -16,6 +17,7 @@ from minigpt.inspector.strip import LEGEND
 from minigpt.inspector.trace import Trace
 from minigpt.model import Model
 from minigpt.report.terminal import finite, printable
+from minigpt.report.tokens import other_layers
 from minigpt.system.files import write_text
 
 WEB = Path(__file__).parent / "web"
@@ -49,12 +51,16 @@ class Inspector:
             for trace, packed in zip(self._traces, reads, strict=True)
         ]
         config = model.config
-        data = {"layers": config.n_layers, "heads": config.n_heads, "runs": runs}
+        shown = self._traces[0].recorder.shown
+        data = {"layers": len(shown), "heads": config.n_heads, "runs": runs}
+        data |= {"layerNumbers": [layer.index for layer in shown], "layerNames": list(map(_name_of, shown))}
         data |= {"stride": stride, "floor": floor, "levels": LEVELS_PER_OCTAVE}
         template = jinja2.Template(_web_file("page.html"), autoescape=True)
         script = "\n".join(map(_web_file, SCRIPTS))
         name = printable(model.name or "An unnamed model")
-        return template.render(name=name, config=config, data=data, style=_web_file("page.css"), script=script)
+        notes = other_layers(config, model.dtype.itemsize)
+        style = _web_file("page.css")
+        return template.render(name=name, config=config, notes=notes, data=data, style=style, script=script)
 
     def _fit_reads(self) -> tuple[int, int, list[dict[str, str]]]:
         """Fit the reads into their budget: first leave out faint weights, and then every second step."""
@@ -100,6 +106,13 @@ def trace_of(model: Model, tokenizer: Tokenizer, ids: Sequence[int], cache: Cach
     for step in steps:
         trace.add(step)
     return trace
+
+
+def _name_of(layer: LayerConfig) -> str:
+    """Such as "2", or "3 (local, reads 1)"."""
+    traits: list[str] = [] if layer.kind == "global" else [layer.kind]
+    traits += [] if layer.reads_from is None else [f"reads {layer.reads_from}"]
+    return f"{layer.index} ({', '.join(traits)})" if traits else str(layer.index)
 
 
 def _estimated_bytes(steps: Sequence[Reads], floor: int) -> float:

@@ -20,14 +20,21 @@ class Frame(NamedTuple):
 
 class Recorder:
     def __init__(self, cache: Cache) -> None:
+        self.cache = cache
         self.policies = cache.policies
+        # A DeltaNet layer keeps no tokens, so it has nothing to show.
+        self.shown = [layer for layer in cache.config.layers if layer.kind != "deltanet"] or [cache.config.layer(0)]
         self.layers: dict[int, list[Tensor]] = {}
         self.segments: dict[int, range | None] = {}  # the edges between them, in each layer
         cache.observers.append(self._observe)
 
     def frame(self) -> Frame:
         """Of the latest call."""
-        return Frame(*map(torch.stack, zip(*self.layers.values(), strict=True)))
+        if not self.layers:  # no layer attends, so there is one row, in which nothing is kept
+            nothing = torch.zeros(1, self.cache.config.n_heads, self.cache.seen)
+            return Frame(nothing.bool(), nothing.bool(), nothing)
+        in_order = [self.layers[index] for index in sorted(self.layers)]
+        return Frame(*map(torch.stack, zip(*in_order, strict=True)))
 
     def _observe(self, step: Step, survivors: Tensor | None) -> None:
         if step.call.stop < step.call.prompt_length:

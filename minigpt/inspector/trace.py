@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from minigpt.cache.cache import Cache
+from minigpt.cache.formula import cache_bytes
 from minigpt.checking.checker import Drift
 from minigpt.data.tokenizer import TextStream, Tokenizer
 from minigpt.generation.steps import GenerationStep
@@ -41,7 +42,7 @@ class Trace:
         self.stop: str | None = None
         self.last_strip = ""
         # An evicted token never returns, so one number tells its whole story: the step that evicted it, or 0.
-        self.evicted_at = np.zeros((model.config.n_layers * model.config.n_heads, 0), np.int32)
+        self.evicted_at = np.zeros((len(self.recorder.shown) * model.config.n_heads, 0), np.int32)
 
     def add(self, step: GenerationStep) -> None:
         number = self.steps[-1].number + 1 if self.steps else 1
@@ -87,11 +88,13 @@ class Trace:
 
     def _figures(self, step: GenerationStep, cells: int) -> dict[str, Any]:
         drift = self.drift(step)
-        segments = [each and (each.start, each.stop, each.step) for each in self.recorder.segments.values()]
+        segments = [
+            each and (each.start, each.stop, each.step) for _, each in sorted(self.recorder.segments.items())
+        ] or [None]
         return step.figures() | {
             "cells": cells,
-            "policy_bytes": sum(layer.nbytes - layer.store.nbytes for layer in self.cache.layers),
-            "full_bytes": cells * step.values_per_token * self.model.dtype.itemsize,
+            "policy_bytes": sum(layer.nbytes - layer.store.nbytes for layer in self.cache.layers if layer.attends),
+            "full_bytes": cache_bytes(self.model.config, cells, self.model.dtype.itemsize),
             "drift": drift,
             "candidates": self._candidates(step, self.drift.logits),
             "segments": segments if len(set(segments)) > 1 else segments[:1],  # for each layer, or one for all

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from minigpt.cache.formula import state_bytes
 from minigpt.config import Config
 from minigpt.report.terminal import one_line
 from minigpt.system.units import format_bytes
@@ -20,7 +21,21 @@ def formula(config: Config) -> str:
         heads = f"{config.n_kv_heads} KV head{'s' if config.n_kv_heads > 1 else ''}"
         own = f"{heads} × ({config.key_dim} key + {config.value_dim} value)"
     layer = f"({own} + {config.shared_key_dim} rotary key)" if config.shared_key_dim else own
-    return f"{config.n_layers} layers × {layer} = {config.values_per_token:,} values per token"
+    storing = sum(each.stores_tokens for each in config.layers)
+    return f"{storing} layer{'' if storing == 1 else 's'} × {layer} = {config.values_per_token:,} values per token"
+
+
+def other_layers(config: Config, value_bytes: int) -> list[str]:
+    """A sentence for each kind of layer whose cache does not grow by that formula."""
+    local = sum(layer.stores_tokens and not layer.grows for layer in config.layers)
+    readers = sum(layer.reads_from is not None for layer in config.layers)
+    recurrent = sum(layer.kind == "deltanet" for layer in config.layers)
+    sentences = [
+        (local, f"Local layers among those: {local}. Each keeps only its window of {config.sliding_window} tokens."),
+        (readers, f"Shared layers: {readers}. Each reads an earlier layer's keys and values, and stores nothing."),
+        (recurrent, f"DeltaNet layers: {recurrent}. Each holds a state of {state_bytes(config, value_bytes):,} bytes."),
+    ]
+    return [sentence for count, sentence in sentences if count]
 
 
 class TokenTable:
@@ -29,6 +44,8 @@ class TokenTable:
     def __init__(self, config: Config, value_bytes: int, every_row: bool) -> None:
         self.config = config
         self.value_bytes = value_bytes
+        self.bytes_per_token = config.values_per_token * value_bytes
+        self.state_bytes = sum(state_bytes(config, value_bytes) for layer in config.layers if layer.kind == "deltanet")
         self.every_row = every_row
         self.count = 0
         self.text = ""  # of the tokens since the last row
@@ -41,7 +58,7 @@ class TokenTable:
             "read": f"{record['tokens_read']:,.0f}",
             "values/token": f"{record['values_per_token']:,}",
             "cache bytes": f"{record['cache_bytes']:,}",
-            "by formula": f"{stored * self.config.values_per_token * self.value_bytes:,.0f}",
+            "by formula": f"{stored * self.bytes_per_token + self.state_bytes:,.0f}",
         }
         for key in ("max_diff", "drift"):
             if key in record:
@@ -50,7 +67,10 @@ class TokenTable:
             cells |= {"pass": f"{record['pass']:,}", "from the": "draft" if record["was_drafted"] else "model"}
         if self.count == 0:
             print(f"Formula: {formula(self.config)}, of {self.value_bytes} bytes each.")
-            print("Each row is a new token. `stored` and `read` count tokens in the cache, per head.\n")
+            for sentence in other_layers(self.config, self.value_bytes):
+                print(sentence)
+            per = "per head" if self.config.all_layers_grow else "as a mean over layers and heads"
+            print(f"Each row is a new token. `stored` and `read` count tokens in the cache, {per}.\n")
             print(self._row(list(cells), list(cells), "text"))
 
         self.count += 1
@@ -78,11 +98,12 @@ def draft_summary(records: Sequence[dict[str, Any]]) -> str:
 
 
 def size_summary(result: dict[str, Any]) -> str:
+    by_kind = [f"{kind} {format_bytes(size)}" for kind, size in result["cache_bytes_by_kind"].items()]
     return (
         f"Cache: {format_bytes(result['cache_bytes'])} now, {format_bytes(result['peak_cache_bytes'])} at its "
         f"peak; {result['cache_bytes'] / result['mha_cache_bytes']:.1%} of a full MHA cache "
         f"({format_bytes(result['mha_cache_bytes'])})."
-    )
+    ) + (f"\nBy kind of layer: {', '.join(by_kind)}." if len(by_kind) > 1 else "")
 
 
 def speed_summary(result: dict[str, Any]) -> str:

@@ -49,7 +49,7 @@ class Description:
     fingerprint: str
 
     def write_settings(self, folder: Path) -> None:
-        settings = {"shape": asdict(self.shape), "recipe": asdict(self.recipe), "fingerprint": self.fingerprint}
+        settings = {"shape": self.shape.as_json(), "recipe": asdict(self.recipe), "fingerprint": self.fingerprint}
         write_json(folder / SETTINGS, {"format_version": SETTINGS_VERSION, **settings})
 
     def write(self, folder: Path) -> None:

@@ -85,7 +85,7 @@ def _grad_scaler(device: torch.device, loss_scale: float, enabled: bool) -> torc
 
 def _adamw(model: Model, recipe: Recipe) -> list[torch.optim.Optimizer]:
     matrices = [weight for weight in model.parameters() if weight.ndim == 2]
-    vectors = [weight for weight in model.parameters() if weight.ndim < 2]
+    vectors = [weight for weight in model.parameters() if weight.ndim != 2]
     groups: list[dict[str, Any]] = [
         {"params": matrices, "weight_decay": recipe.weight_decay},
         {"params": vectors, "weight_decay": 0},

@@ -17,6 +17,7 @@ from minigpt.data.corpus import IGNORED, Batch, Corpus
 from minigpt.errors import RunError, require
 from minigpt.model import Model, count_parameters
 from minigpt.system.machine import DTYPES, require_memory, synchronize
+from minigpt.training.balancing import Balancing
 from minigpt.training.distributed import Distributed
 from minigpt.training.optim import Optimiser
 from minigpt.training.recipe import Recipe
@@ -47,6 +48,7 @@ class Trainer:
         self.seq_len = recipe.tokens_per_sequence(model.config.max_seq_len)
         self.autocast_dtype = _autocast_dtype(recipe, model.device)
         self.optimiser = Optimiser(model, recipe, scale_loss=self.autocast_dtype == torch.float16)
+        self.balancing = Balancing(model)
 
         self.step = 0  # steps finished
         self.seconds = 0.0  # time spent in those steps
@@ -77,10 +79,11 @@ class Trainer:
         *earlier, last = zip(inputs.chunk(n_batches), targets.chunk(n_batches), strict=True)
         # DDP needs to average the gradients only once, in the last backward pass of the step.
         model = self.wrapped_model
-        with model.no_sync() if isinstance(model, nn.parallel.DistributedDataParallel) else nullcontext():
-            for batch in earlier:
-                yield self._begin_batch(batch, scored_per_process)
-        yield self._begin_batch(last, scored_per_process)
+        with self.balancing.listening():
+            with model.no_sync() if isinstance(model, nn.parallel.DistributedDataParallel) else nullcontext():
+                for batch in earlier:
+                    yield self._begin_batch(batch, scored_per_process)
+            yield self._begin_batch(last, scored_per_process)
 
     def _begin_batch(self, batch: Batch, scored_per_process: float) -> Batch:
         # A batch's loss is a mean over its own scored tokens, and conversations differ in how many they have. Weighting
@@ -96,9 +99,10 @@ class Trainer:
 
     def backward(self, loss: Tensor) -> None:
         """Add one batch's gradients to those of the step."""
-        loss = loss / self._loss_divisor  # so that the gradients add up to the mean over the step's scored tokens
-        self.optimiser.scaler.scale(loss).backward()
-        self._step_loss += loss.detach()
+        objective = self.balancing.added_to(loss)  # without experts, this is the loss itself
+        objective = objective / self._loss_divisor  # so that the gradients add up to the mean over the step's tokens
+        self.optimiser.scaler.scale(objective).backward()
+        self._step_loss += loss.detach() / self._loss_divisor
 
     def update(self) -> TrainStep:
         """End the step: update the weights from their gradients, and return the step's record."""
@@ -191,7 +195,7 @@ def require_trainable(config: Config, recipe: Recipe, device: torch.device, worl
 
     # Each parameter needs four float32 numbers: its weight, its gradient and AdamW's two moments.
     state_bytes = 16 * count_parameters(config)
-    activations_per_layer = 12 * config.d_model + 4 * config.d_ff
+    activations_per_layer = 12 * config.d_model + 4 * config.d_ff * (config.experts_per_token or 1)
     bytes_per_token = 4 * (config.n_layers * activations_per_layer + 3 * config.vocab_size)
     if config.landmark_block:  # landmark attention has no fused kernel, so it stores its attention weights
         bytes_per_token += 24 * config.n_layers * config.n_heads * seq_len

@@ -3,6 +3,6 @@
 from pathlib import Path
 
 MODELS = Path(__file__).parent / "models"
-NAMES = ("gpt", "mha", "gqa", "mqa", "mla", "landmark", "passkey")
+NAMES = ("gpt", "mha", "gqa", "mqa", "mla", "landmark", "local", "shared", "hybrid", "passkey")
 DEFAULT = "gqa"
 CARD = "card.json"

@@ -78,7 +78,7 @@ def test_the_old_spelling_and_several_end_tokens_are_read(tmp_path):
 @pytest.mark.parametrize(
     ("case", "changes", "words"),
     [
-        ("llama", {"model_type": "mixtral"}, "mixtral"),
+        ("llama", {"model_type": "falcon"}, "falcon"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -89,8 +89,8 @@ def test_the_old_spelling_and_several_end_tokens_are_read(tmp_path):
         ("llama", {"num_hidden_layers": 3}, "missing the tensor model.layers.2"),
         ("llama", {"num_hidden_layers": 1}, "surplus tensor, model.layers.1"),
         ("llama", {"tie_word_embeddings": True}, "lm_head.weight"),
-        ("deepseek v3", {"first_k_dense_replace": 1}, "experts"),
-        ("qwen3 window", {"layer_types": ["full_attention", "sliding_attention"]}, "use_sliding_window"),
+        ("qwen3 window", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ("qwen3 window", {"layer_types": ["full_attention"]}, "1 entries for 2 layers"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )

@@ -19,7 +19,7 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil.mil import types
 
 import minigpt
-from helpers import assert_same, tiny_model, tokens
+from helpers import DESIGNS, assert_same, tiny_model, tokens
 from minigpt.coreml_export import apple, export, parts, tools
 from minigpt.coreml_export import runner as runner_module
 from minigpt.coreml_export.convert import weight_bytes
@@ -33,6 +33,8 @@ from minigpt.layers import RMSNorm
 
 CHARACTERS = minigpt.Tokenizer.of_characters(map(chr, range(73, 123)))
 slow = pytest.mark.slow
+MIXED = {"n_layers": 5, "layer_pattern": ("local", "nope", "global"), "sliding_window": 5, "share_kv": 2}
+GEMMA = {"local_rope_base": 50.0, "sandwich_norms": True, "scale_embeddings": True, "activation": "geglu"}
 
 
 def exported(folder, model, **settings):
@@ -55,6 +57,11 @@ def gqa(tmp_path_factory):
         ("mla", "decoupled", {"q_latent_dim": 10}),
         pytest.param("mqa", "rope", {"qk_norm": True, "sliding_window": 9, "head_dim": 32}, marks=slow),
         pytest.param("mla", "learned", {"activation": "gelu_tanh", "vocab_size": 20_000}, marks=slow),
+        pytest.param("gqa", "rope", MIXED, marks=slow),
+        pytest.param("gqa", "rope", DESIGNS["local"] | GEMMA, marks=slow),
+        pytest.param("mla", "decoupled", DESIGNS["shared"], marks=slow),
+        pytest.param("gqa", "rope", {"layer_pattern": "nope"}, marks=slow),
+        pytest.param("gqa", "rope", {"attention_gate": True, "rope_dim": 4}, marks=slow),
     ],
     ids=str,
 )
@@ -71,6 +78,15 @@ def test_the_saved_package_is_within_a_percent_of_pytorch(tmp_path, attention, p
     if attention == "mla":
         inputs = read_functions(folder / "body_0.mlpackage")["length_1"].inputs
         assert (inputs["latent_0"].shape, "value_0" in inputs) == ((1, 1, 128, 32), False)
+
+
+@pytest.mark.parametrize(
+    ("design", "settings", "words"),
+    [("deltanet", {}, "DeltaNet"), ("experts", {}, "experts"), ("shared", {"max_body_mb": 0.03}, "in one body")],
+)
+def test_other_layers_are_refused_by_name(design, settings, words):
+    with pytest.raises(ValueError, match=words):
+        export.plan(tiny_model(**DESIGNS[design]), "model", Settings(**settings))
 
 
 def test_both_functions_share_one_copy_of_the_weights(gqa):

@@ -28,6 +28,13 @@ def test_two_processes_stop_resume_and_reach_the_weights_of_one(cli, corpus, tmp
     assert max((two[name] - weight).norm() / weight.norm() for name, weight in one.items()) < 5e-4
 
 
+def test_experts_and_deltanet_train_in_two_processes_when_some_experts_get_no_tokens(corpus, tmp_path):
+    shape = ["--n-experts", 40, "--experts-per-token", 1, "--layer-pattern", "deltanet", "global", "--seq-len", 8]
+    flags = ["--data", corpus, *TINY_RUN, *shape, "--accumulation", 2, "--out", tmp_path]
+    early = torchrun(*flags, "--stop-after", 2)
+    assert torchrun("--out", tmp_path, "--resume")["val_loss"] < early["val_loss"] - 0.1
+
+
 COUNT_THREADS = """
 import glob, os, sys
 from minigpt.cli.train import parse_options

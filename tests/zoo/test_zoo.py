@@ -37,7 +37,20 @@ def test_the_list_has_near_equal_models_and_measured_bytes(cli):
     sizes = [models[name]["parameters"] for name in zoo.NAMES[:-1]]
     assert max(sizes) < 1.02 * min(sizes)
     assert all(models[name]["val_loss"] <= 1.60 for name in ("mha", "gqa", "mqa", "mla"))
-    assert [models[name]["cache_bytes_per_token"] for name in zoo.NAMES[:-1]] == [4096, 4096, 1024, 512, 640, 4352]
+    assert [int(models[name]["cache_bytes_per_token"]) for name in zoo.NAMES[:-1]] == [
+        4096,
+        4096,
+        1024,
+        512,
+        640,
+        4352,
+        445,
+        512,
+        380,
+    ]
+    assert all(
+        abs(models[name]["val_loss"] - models["gqa"]["val_loss"]) < 0.05 for name in ("local", "shared", "hybrid")
+    )
     assert "4,096" in cli("zoo").out
 
 

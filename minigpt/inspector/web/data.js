@@ -15,7 +15,7 @@ const rounded = (value) => String(Number(value.toPrecision(2)));
 const percent = (share) => `${rounded(100 * share)}%`;
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const shadeOf = (weight) => Math.sqrt(Math.min(1, weight)); // without the root, all but a few tokens would stay blank
-const headName = (row) => `layer ${Math.floor(row / data.heads)}, head ${row % data.heads}`;
+const headName = (row) => `layer ${data.layerNames[Math.floor(row / data.heads)]}, head ${row % data.heads}`;
 
 function add(parent, tag, className = "", text = "") {
   const element = parent.appendChild(document.createElement(tag));

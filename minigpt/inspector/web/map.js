@@ -11,11 +11,13 @@ function makeMap(pane) {
 
   add(map, "span", "axis row-label", layersAcross ? "layer" : "head");
   const labelEvery = columns > 16 ? 5 : 1;
-  for (let column = 0; column < columns; column++) add(map, "span", "axis", column % labelEvery ? "" : column);
+  const columnLabel = (column) => (layersAcross ? data.layerNumbers[column] : column);
+  const lineLabel = (line) => (layersAcross ? line : data.layerNumbers[line]);
+  for (let column = 0; column < columns; column++) add(map, "span", "axis", column % labelEvery ? "" : columnLabel(column));
 
   pane.buttons = [];
   for (let line = 0; line < lines; line++) {
-    add(map, "span", "axis row-label", line ? line : `${layersAcross ? "head" : "layer"} 0`);
+    add(map, "span", "axis row-label", line ? lineLabel(line) : `${layersAcross ? "head" : "layer"} ${lineLabel(0)}`);
     for (let column = 0; column < columns; column++) {
       const row = rowAt(line, column);
       const button = add(map, "button");

@@ -81,7 +81,7 @@ function drawPane(pane) {
   const fate = drawMap(pane, pane.heads, cells, chosenRow());
 
   let summary = describeHead(run, shown);
-  if (fate && !view.all) summary = `Layer ${view.layer}, head ${view.head} ${fate.words}.`;
+  if (fate && !view.all) summary = `Layer ${data.layerNames[view.layer]}, head ${view.head} ${fate.words}.`;
   if (fate && view.all) summary = "Choose a head on the map to see what it does with this text.";
   if (view.span && !fate) {
     const arrival = arrivalOf(run, view.span[0]);
@@ -228,7 +228,7 @@ async function start() {
     makeTimeline(pane);
   }
   chartCursors = makeCharts();
-  for (let layer = 0; layer < data.layers; layer++) byId("layer").add(new Option(layer));
+  for (let layer = 0; layer < data.layers; layer++) byId("layer").add(new Option(data.layerNames[layer], layer));
   for (let head = 0; head < data.heads; head++) byId("head").add(new Option(head));
   byId("step").max = STEP_NUMBERS.length - 1;
   explain();

@@ -123,7 +123,7 @@ function describeHead(run, shown) {
   const heaviest = [...shown.weights.keys()].filter((cell) => shown.weights[cell]);
   heaviest.sort((a, b) => shown.weights[b] - shown.weights[a]);
   const named = heaviest.slice(0, 3).map((cell) => `${nameOf(run, [cell])} (${percent(shown.weights[cell])})`);
-  const subject = view.all ? "The average head" : `Layer ${view.layer}, head ${view.head}`;
+  const subject = view.all ? "The average head" : `Layer ${data.layerNames[view.layer]}, head ${view.head}`;
   const top = named.length ? ` Most attention: ${named.join(", ")}.` : "";
   const things = run.cells.includes(null) ? "tokens and landmarks" : "tokens";
   return `${subject} read ${total(shown.read)} and keeps ${total(shown.kept)} of ${count(shown.kept.length)} ${things}.${top}`;
