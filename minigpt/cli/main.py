@@ -23,6 +23,7 @@ COMMANDS = {
     "batch": ("batch:main", "answer a file of prompts together, with continuous batching"),
     "zoo": ("zoo:main", "list the trained models that ship with the package"),
     "compare": ("compare:main", "train attention variants side by side, or list the cache sizes of large models"),
+    "convert": ("convert:main", "turn a trained model's attention into MLA, for a smaller cache"),
     "eval perplexity": ("evaluate:perplexity", "measure how well a model predicts a text with a given cache"),
     "eval passkey": ("evaluate:passkey", "hide a passkey in a long text, and test whether the model recalls it"),
     "eval sweep": ("sweep:main", "rank cache methods at several budgets, on the same samples of several tasks"),

@@ -1,0 +1,1 @@
+"""Turning a pretrained model into one with a smaller cache."""
