@@ -1,4 +1,4 @@
-"""Which policy each layer gets. The one that the user chose applies to the layers that grow."""
+"""Which policy each layer gets. The user's applies to the layers that grow, and a local layer keeps its window."""
 
 import logging
 
@@ -14,8 +14,8 @@ def policies_of_layers(policy: Policy, config: Config) -> list[Policy]:
     policy.check(config)
     compressible = config.compressible_layers
     if not compressible and not policy.is_exact:
-        log.warning("This model has only DeltaNet layers, which store no tokens, so %s does nothing.", policy.label())
-    local = Local(config.sliding_window or 0)
+        log.warning("No layer of this model grows, so %s has nothing to act on.", policy.label())
+    local = {layer.window: Local(layer.window) for layer in config.layers if layer.window}
 
     policies: list[Policy] = []
     for layer in config.layers:
@@ -23,7 +23,7 @@ def policies_of_layers(policy: Policy, config: Config) -> list[Policy]:
         if layer.reads_from is not None:
             chosen = policies[layer.reads_from]
         elif layer.window and type(chosen) is Full:
-            chosen = local
+            chosen = local[layer.window]
         policies.append(chosen)
     return policies
 

@@ -59,7 +59,7 @@ class Measured(ABC):
         by_kind: dict[str, int] = {}
         for layers in self.layers_by_sequence():
             for layer in layers:
-                kind = layer.config.layer(layer.index).kind
+                kind = layer.config.layers[layer.index].kind
                 by_kind[kind] = by_kind.get(kind, 0) + layer.nbytes
         return by_kind
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from minigpt.cache.interface import Expand, Rope
 from minigpt.cache.layer import LayerCache
 from minigpt.cache.policy import Full
-from minigpt.cache.stores.contiguous import GrowingStore
+from minigpt.cache.stores.contiguous import GrowingStore, with_room_to_spare
 from minigpt.kernels.inputs import KV, Visible
 
 
@@ -36,7 +36,7 @@ class StackedLayer:
         stores = [layer.store for layer in self.layers if isinstance(layer.store, GrowingStore)]
         longest = 1 + max(store.length for store in stores)
         if longest > self.stack.capacity or self._has_one_moved(stores):
-            self._restack(stores, kv, capacity=longest + longest // 4 + 16)
+            self._restack(stores, kv, with_room_to_spare(longest))
 
         rows = torch.arange(len(stores), device=query.device)
         slots = rope.positions[:, 0]  # (B,)

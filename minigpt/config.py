@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from minigpt.errors import require, require_choice, require_integer, require_number
 from minigpt.layer_config import Activation as Activation
 from minigpt.layer_config import Attention as Attention
-from minigpt.layer_config import DeltaNetShape, LayerKind, RopeConfig, Routing
+from minigpt.layer_config import DeltaNetShape, LayerKind, RopeConfig, Routing, owners_of, read_pattern
 from minigpt.layer_config import LayerConfig as LayerConfig
 from minigpt.layer_config import RopeScaling as RopeScaling
 
@@ -151,42 +151,39 @@ class Config(Shape):
         self._fill_experts()
 
     def layer(self, index: int) -> LayerConfig:
-        return self.layers[index]
+        kinds = self._kinds()
+        owners = owners_of(kinds, self.share_kv)
+        last_readers = {owner: reader for reader, owner in owners.items()}
+        routing = self.routing or Routing()
+        n_experts = 0 if index in routing.dense_layers else self.n_experts
+        return LayerConfig(
+            index=index,
+            kind=kinds[index],
+            attention=self.attention,
+            window=self.sliding_window if kinds[index] == "local" else None,
+            rope=self._rope_of(kinds[index]),
+            reads_from=owners.get(index),
+            last_reader=last_readers.get(owners.get(index, index)),
+            activation=self.activation,
+            d_ff=(routing.expert_d_ff or self.d_ff) if n_experts else self.d_ff,
+            n_experts=n_experts,
+        )
 
     @cached_property
     def layers(self) -> tuple[LayerConfig, ...]:
-        kinds = self._kinds()
-        owners = self._owners(kinds)
-        last_readers = {owner: reader for reader, owner in owners.items()}
-        routing = self.routing or Routing()
-        layers = []
-        for index, kind in enumerate(kinds):
-            n_experts = 0 if index in routing.dense_layers else self.n_experts
-            layer = LayerConfig(
-                index=index,
-                kind=kind,
-                attention=self.attention,
-                window=self.sliding_window if kind == "local" else None,
-                rope=self._rope_of(kind),
-                reads_from=owners.get(index),
-                last_reader=last_readers.get(owners.get(index, index)),
-                activation=self.activation,
-                d_ff=(routing.expert_d_ff or self.d_ff) if n_experts else self.d_ff,
-                n_experts=n_experts,
-            )
-            layers.append(layer)
-        return tuple(layers)
+        return tuple(map(self.layer, range(self.n_layers)))
 
     @cached_property
     def compressible_layers(self) -> tuple[int, ...]:
-        """The layers that a cache's policy and codec apply to: those that grow, or if none does, the local ones."""
-        growing = tuple(layer.index for layer in self.layers if layer.grows)
-        return growing or tuple(layer.index for layer in self.layers if layer.stores_tokens)
+        """The layers that a cache's policy and codec apply to: those that grow, or all of a model such as Mistral."""
+        return tuple(
+            layer.index for layer in self.layers if layer.stores_tokens and layer.window == self.window_under_policy
+        )
 
     @property
     def window_under_policy(self) -> int | None:
-        """The sliding window of those layers, if they have one."""
-        return None if any(layer.grows for layer in self.layers) else self.sliding_window
+        """The sliding window of those layers. They have one only if there is no pattern, and so all are local."""
+        return None if self.layer_pattern else self.sliding_window
 
     @cached_property
     def all_layers_grow(self) -> bool:
@@ -241,19 +238,6 @@ class Config(Shape):
     def _kinds(self) -> list[LayerKind]:
         pattern: Any = self.layer_pattern or ["local" if self.sliding_window else "global"]
         return [pattern[index % len(pattern)] for index in range(self.n_layers)]
-
-    def _owners(self, kinds: list[LayerKind]) -> dict[int, int]:
-        """For each layer that shares: the last layer of the same kind that does not."""
-        first_reader = self.n_layers - self.share_kv
-        last_of_kind = {kind: index for index, kind in enumerate(kinds[:first_reader])}
-        readers = [index for index in range(first_reader, self.n_layers) if kinds[index] != "deltanet"]
-        for index in readers:
-            require(
-                kinds[index] in last_of_kind,
-                f"With share_kv {self.share_kv}, layer {index} has no earlier {kinds[index]} layer to read; lower "
-                "share_kv, or add layers.",
-            )
-        return {index: last_of_kind[kinds[index]] for index in readers}
 
     def _rope_of(self, kind: LayerKind) -> RopeConfig:
         if kind == "nope":
@@ -358,17 +342,8 @@ class Config(Shape):
         )
 
     def _fill_layers(self) -> None:
-        pattern = [self.layer_pattern] if isinstance(self.layer_pattern, str) else self.layer_pattern
-        is_list = isinstance(pattern, list | tuple) and all(isinstance(kind, str) for kind in pattern)
-        require(is_list, f"layer_pattern is {pattern!r}; give a list of kinds, such as ('local', 'global').")
-        pattern = tuple(" ".join(pattern).replace(",", " ").split())
+        pattern = read_pattern(self.layer_pattern, self.n_layers)
         object.__setattr__(self, "layer_pattern", pattern)
-        for kind in pattern:
-            require_choice("A kind in layer_pattern", kind, get_args(LayerKind))
-        require(
-            len(pattern) <= self.n_layers,
-            f"layer_pattern names {len(pattern)} layers, and n_layers is {self.n_layers}; shorten it, or add layers.",
-        )
         if "local" in pattern:
             self._fill(sliding_window=max(2, self.max_seq_len // 4))
         require(
@@ -377,7 +352,7 @@ class Config(Shape):
         )
         require_integer("share_kv", self.share_kv, low=0, high=self.n_layers - 1)
         require(
-            not self.share_kv or self._owners(self._kinds()),
+            not self.share_kv or owners_of(self._kinds(), self.share_kv),
             f"share_kv is {self.share_kv}, but those are DeltaNet layers, which have no keys to read; raise it.",
         )
         require(

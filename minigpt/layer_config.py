@@ -1,7 +1,8 @@
 """What may differ from layer to layer, as plain data. `Config.layer(i)` fills these in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Literal, get_args
 
 from minigpt.errors import require, require_choice, require_integer, require_number
 
@@ -61,6 +62,35 @@ class LayerConfig:
     def grows(self) -> bool:
         """True if its cache grows for as long as the text does."""
         return self.stores_tokens and self.window is None
+
+
+def read_pattern(given: str | Sequence[str], n_layers: int) -> tuple[str, ...]:
+    """The kinds may come one by one, or in strings such as "local,local,global"."""
+    parts = [given] if isinstance(given, str) else given
+    is_list = isinstance(parts, list | tuple) and all(isinstance(part, str) for part in parts)
+    require(is_list, f"layer_pattern is {given!r}; give a list of kinds, such as ('local', 'global').")
+    pattern = tuple(" ".join(parts).replace(",", " ").split())
+    for kind in pattern:
+        require_choice("A kind in layer_pattern", kind, get_args(LayerKind))
+    require(
+        len(pattern) <= n_layers,
+        f"layer_pattern names {len(pattern)} layers, and n_layers is {n_layers}; shorten it, or add layers.",
+    )
+    return pattern
+
+
+def owners_of(kinds: Sequence[LayerKind], share_kv: int) -> dict[int, int]:
+    """For each attention layer among the last `share_kv`, the layer that it reads: the last earlier one of its kind."""
+    first_reader = len(kinds) - share_kv
+    last_of_kind = {kind: index for index, kind in enumerate(kinds[:first_reader])}
+    readers = [index for index in range(first_reader, len(kinds)) if kinds[index] != "deltanet"]
+    for index in readers:
+        require(
+            kinds[index] in last_of_kind,
+            f"With share_kv {share_kv}, layer {index} has no earlier {kinds[index]} layer to read; lower share_kv, or "
+            "add layers.",
+        )
+    return {index: last_of_kind[kinds[index]] for index in readers}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,6 +91,8 @@ class StoreChoice:
         require(store == "fixed" or capacity is None, "capacity is an option of store='fixed'; leave it out.")
         require_integer("kv_tail", kv_tail, low=0)
         require(codec or kv_tail is None, "kv_tail is an option of kv_bits; leave it out.")
+        if codec and not config.compressible_layers:
+            log.warning("No layer of this model grows, so nothing is quantised.")
 
         if kv_tail is None:  # the tail is stored twice, so it must be small beside the budget
             budget = getattr(policy, "budget", None)

@@ -10,13 +10,18 @@ from minigpt.cache.stores.store import mask_of_slots, values_per_token
 from minigpt.kernels.inputs import KV, Ranges
 
 
+def with_room_to_spare(slots: int) -> int:
+    """A quarter more, so that moving to larger buffers is rare."""
+    return slots + slots // 4 + 16
+
+
 class GrowingStore:
     """Buffers with room to spare, so that appending a token writes one slot and copies nothing else."""
 
     has_empty_slots = False
     shrinks_after_call = False
     allows_unequal_heads = False
-    _arrays: tuple[Any, Any, Any]
+    _arrays: tuple[Any, ...] = ()
     _arrays_of: KV | None = None
 
     def __init__(self) -> None:
@@ -31,7 +36,7 @@ class GrowingStore:
         start = self.length
         stop = start + positions.size(1)
         if stop > self.slot_positions.size(2):
-            self.reallocate(kv, capacity=stop + stop // 4 + 16)  # a quarter to spare, so that this is rare
+            self.reallocate(kv, with_room_to_spare(stop))
         for buffer, new in zip(self.buffers, kv, strict=True):  # the keys, the values, and any rotary key
             if buffer is not None and new is not None:
                 buffer[:, :, start:stop] = new  # this is the caching
@@ -74,6 +79,8 @@ class GrowingStore:
         twin = copy.copy(self)
         twin.buffers = self.buffers.map(Tensor.clone)
         twin.slot_positions = self.slot_positions.clone()
+        twin._arrays = ()  # they are views of this store's buffers, and would keep those alive
+        twin._arrays_of = None
         return twin
 
     def state(self) -> dict[str, Any]:
@@ -114,12 +121,12 @@ class GrowingStore:
         self.bytes_per_slot = sum(field[:, :, :1].nbytes for field in buffers.fields)
         self.values_per_token = values_per_token(buffers)
 
-    def arrays(self, room_for: int) -> tuple[Any, Any, Any]:
+    def arrays(self, room_for: int) -> tuple[Any, ...]:
         """NumPy views of the first row's keys, values and positions, with room for more tokens, for a CPU kernel."""
         stop = self.length + room_for
         if self._arrays_of is not self.buffers or stop > self._arrays[2].shape[1]:  # making them takes a while
             if stop > self.capacity:
-                self.reallocate(self.buffers, capacity=stop + stop // 4 + 16)
+                self.reallocate(self.buffers, with_room_to_spare(stop))
             self._arrays = (self.buffers.key.numpy()[0], self.buffers.values.numpy()[0], self.slot_positions.numpy()[0])
             self._arrays_of = self.buffers
         return self._arrays

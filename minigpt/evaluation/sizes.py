@@ -79,5 +79,5 @@ def config_of(source: str) -> Config:
     content = read_json(path)
     if "model_type" not in content:
         return read_config(content, path)
-    # We can't run a model with quantised weights, but they don't change its cache.
-    return read_hf_config(content | {"quantization_config": None})
+    # Neither quantised weights, which we can't run, nor experts change the cache.
+    return read_hf_config(content | {"n_routed_experts": None, "quantization_config": None})

@@ -64,6 +64,12 @@ def test_where_every_layer_is_local_a_policy_and_a_codec_apply_to_those():
     assert caches[2].nbytes < caches[0].nbytes / 2
 
 
+def test_with_no_layer_that_grows_a_method_says_that_it_does_nothing(caplog):
+    model = tiny_model(**DESIGNS["constant"])
+    assert_same_steps(generate(model, cache=model.new_cache("h2o", budget=24, kv_bits=4)), generate(model))
+    assert "nothing to act on" in caplog.text and "nothing is quantised" in caplog.text
+
+
 def test_streaming_runs_past_the_context_and_the_full_cache_does_not():
     model = tiny_model(max_seq_len=48, **DESIGNS["everything"])
     assert generate(model, 20)[-1].stop == "context"

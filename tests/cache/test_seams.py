@@ -145,5 +145,16 @@ def test_a_plain_llamas_token_takes_a_short_path():
     sys.setprofile(None)
     assert "minigpt.kernels.sdpa:attend" in calls
     assert len(calls) <= 190
-    for unused in ("landmark", "batch", "observers", "sizes", "nbytes", "policies", "quantised", "errors"):
+    other_layers = ("deltanet", "recur", "shared", "mixed", "gated", "expert", "sandwich", "scaled", "config")
+    for unused in (
+        "landmark",
+        "batch",
+        "observers",
+        "sizes",
+        "nbytes",
+        "policies",
+        "quantised",
+        "errors",
+        *other_layers,
+    ):
         assert not [call for call in calls if unused in call.lower()]

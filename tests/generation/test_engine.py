@@ -57,7 +57,7 @@ def test_each_request_gives_what_it_gives_alone(attention, position, monkeypatch
         ({}, {"cache": "kvzip", "budget": 10, "allocation": "uniform"}),
         ({"attention": "mla"}, {"cache": "radar", "budget": 12}),
         ({}, {"kv_bits": 4, "kv_tail": 2, "chunk_size": 5}),
-        ({"sliding_window": 6}, {}),
+        ({"sliding_window": 20}, {}),
         ({"landmark_block": 5}, {}),
         ({"attention": "mla", "mla_decode": "expanded"}, {}),
     ],

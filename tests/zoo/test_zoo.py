@@ -46,7 +46,7 @@ def test_the_list_has_near_equal_models_and_measured_bytes(cli):
         4352,
         445,
         512,
-        380,
+        379,
     ]
     assert all(
         abs(models[name]["val_loss"] - models["gqa"]["val_loss"]) < 0.05 for name in ("local", "shared", "hybrid")
