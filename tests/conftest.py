@@ -1,10 +1,12 @@
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from helpers import TINY_RUN
 from minigpt.cli.main import main
 from minigpt.data.sources import python_reference
 
@@ -71,3 +73,15 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def half_done(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("half") / "run"
+    main(list(map(str, ["train", "--data", corpus, "--out", folder, *TINY_RUN, "--stop-after", 5, "--json"])))
+    return folder
+
+
+@pytest.fixture
+def run(half_done, tmp_path):
+    return shutil.copytree(half_done, tmp_path / "run")

@@ -75,7 +75,7 @@ def convert_layer(
         key = key - shares * rope_key
         # q·k = q·(what is left of k) + (share × q)·(rotary key), so each query becomes twice as wide.
         rope_query = shares.repeat_interleave(group_size, dim=0) * query
-        query = _average_rotation(layer.rope).queries(query.mT[None])[0].mT
+        query = _with_average_rotation(query, layer.rope)
 
     weighting = _effect_on_output(query * config.softmax_scale, value, output, moments)
     both = weighting @ torch.cat([key.flatten(0, 1), value.flatten(0, 1)])
@@ -98,13 +98,15 @@ def _leading_mixture(key: Tensor, moments: Tensor) -> Tensor:
     return leading.T.repeat(1, 2).unsqueeze(2)
 
 
-def _average_rotation(rope: RopeConfig) -> Rotary:
-    """RoPE's rotation, averaged over the distances at which heads usually look: half of them are 3 tokens or fewer.
+def _with_average_rotation(query: Tensor, rope: RopeConfig) -> Tensor:
+    """Rotate by RoPE's mean over the distances at which heads usually look: half of those are 3 tokens or fewer.
 
     A slow frequency hardly turns over such distances, and so stays. A fast one averages out to little.
     """
     distances = (torch.linspace(0.05, 1, 1000) ** -2).long()
-    return Rotary.of(rope, distances[None], torch.float64).averaged()
+    average = Rotary.of(rope, distances[None], torch.float64).averaged()
+    keys_gain = rope.rope_scaling.gain if rope.rope_scaling else 1  # YaRN lengthens a key as it rotates it
+    return keys_gain * average.queries(query.mT[None])[0].mT
 
 
 def _effect_on_output(query: Tensor, value: Tensor, output: Tensor, moments: Tensor) -> Tensor:

@@ -28,11 +28,26 @@ def test_two_processes_stop_resume_and_reach_the_weights_of_one(cli, corpus, tmp
     assert max((two[name] - weight).norm() / weight.norm() for name, weight in one.items()) < 5e-4
 
 
-def test_experts_and_deltanet_train_in_two_processes_when_some_experts_get_no_tokens(corpus, tmp_path):
+WITHOUT_BALANCING = """
+import runpy
+from minigpt.training import balancing
+
+balancing.WEIGHT = 0
+runpy.run_path("train.py", run_name="__main__")
+"""
+
+
+def test_experts_and_deltanet_train_in_two_processes_when_some_experts_get_no_tokens(
+    cli, corpus, tmp_path, monkeypatch
+):
+    """Each process balances its own rows, so only without that loss do two processes equal one."""
+    (tmp_path / "script.py").write_text(WITHOUT_BALANCING)
+    monkeypatch.setattr("minigpt.training.balancing.WEIGHT", 0)
     shape = ["--n-experts", 40, "--experts-per-token", 1, "--layer-pattern", "deltanet", "global", "--seq-len", 8]
-    flags = ["--data", corpus, *TINY_RUN, *shape, "--accumulation", 2, "--out", tmp_path]
-    early = torchrun(*flags, "--stop-after", 2)
-    assert torchrun("--out", tmp_path, "--resume")["val_loss"] < early["val_loss"] - 0.1
+    flags = ["--data", corpus, *TINY_RUN[:-1], 4, *shape, "--accumulation", 2]
+    alone = cli("train", *flags, "--out", tmp_path / "one", "--json").json
+    together = torchrun(*flags, "--out", tmp_path / "two", script=tmp_path / "script.py")
+    assert together["val_loss"] == pytest.approx(alone["val_loss"], abs=1e-4)
 
 
 COUNT_THREADS = """

@@ -14,24 +14,11 @@ from filelock import FileLock
 
 import minigpt
 from helpers import TINY_RUN, assert_same, start_script, tiny_model, tokens
-from minigpt.cli.main import main
 from minigpt.training.folder import RunFolder
 
 
 def weights(folder):
     return minigpt.load(folder)[0].state_dict()
-
-
-@pytest.fixture(scope="module")
-def half_done(tmp_path_factory, corpus):
-    folder = tmp_path_factory.mktemp("half") / "run"
-    main(list(map(str, ["train", "--data", corpus, "--out", folder, *TINY_RUN, "--stop-after", 5, "--json"])))
-    return folder
-
-
-@pytest.fixture
-def run(half_done, tmp_path):
-    return shutil.copytree(half_done, tmp_path / "run")
 
 
 def wait_for(condition, process):

@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 
 import minigpt
 from helpers import ROOT, TINY_RUN, assert_same, start_script, tiny_model
-from minigpt.cli.main import main
 from minigpt.system.files import atomic_file, atomic_folder, holds_a_run, write_text
 
 RELEASED = ROOT / "tests/fixtures/format-1"
@@ -47,18 +46,6 @@ def snapshots_during(action, folder, monkeypatch):
             patch.setattr(os, name, copying_first(getattr(os, name)))
         action()
     return copies
-
-
-@pytest.fixture(scope="module")
-def paused(tmp_path_factory, corpus):
-    folder = tmp_path_factory.mktemp("paused") / "run"
-    main(list(map(str, ["train", "--data", corpus, "--out", folder, *TINY_RUN, "--stop-after", 5, "--json"])))
-    return folder
-
-
-@pytest.fixture
-def run(paused, tmp_path):
-    return shutil.copytree(paused, tmp_path / "run")
 
 
 @pytest.fixture
