@@ -47,7 +47,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor,
 def chunked_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor, S: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The same, a chunk of C tokens at a time."""
+    """The same, a chunk of L tokens at a time."""
     outputs = []
     for chunk in zip(*(x.split(CHUNK, dim=2) for x in (q, k, v, log_alpha, beta)), strict=True):
         output, S = _one_chunk(*chunk, S)  # type: ignore[call-arg]
@@ -56,19 +56,19 @@ def chunked_delta_rule(
 
 
 def _one_chunk(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor, S: Tensor) -> tuple[Tensor, Tensor]:
-    log_faded = log_alpha.cumsum(dim=2)  # in logs, because a product of many decays would underflow
-    faded = log_faded.exp()  # (B, H, C, 1): how much of S is left at each token
-    fade = (log_faded - log_faded.mT).tril().exp().tril()  # (B, H, C, C): how much of token j's write is left at i
+    log_decay = log_alpha.cumsum(dim=2)  # in logs, because a product of many decays would underflow
+    state_left = log_decay.exp()  # (B, H, L, 1): how much of S is left at each token
+    write_left = (log_decay - log_decay.mT).tril().exp().tril()  # (B, H, L, L): the same for token j's write, at i
 
     # Each correction depends on the earlier ones in its chunk, so together they solve a triangular linear system.
-    from_earlier = (beta * fade * (k @ k.mT)).tril(-1)
-    if_alone = beta * (v - faded * (k @ S))
+    from_earlier = (beta * write_left * (k @ k.mT)).tril(-1)
+    if_alone = beta * (v - state_left * (k @ S))
     corrections = torch.linalg.solve_triangular(from_earlier, if_alone, upper=False, unitriangular=True)
 
     # The output is what S answers, and then causal attention over the corrections, with no softmax.
-    output = faded * (q @ S) + (fade * (q @ k.mT)) @ corrections
-    left_at_the_end = fade[:, :, -1:].mT  # (B, H, C, 1)
-    return output, faded[:, :, -1:] * S + k.mT @ (left_at_the_end * corrections)
+    output = state_left * (q @ S) + (write_left * (q @ k.mT)) @ corrections
+    left_at_the_end = write_left[:, :, -1:].mT  # (B, H, L, 1)
+    return output, state_left[:, :, -1:] * S + k.mT @ (left_at_the_end * corrections)
 
 
 class GatedDeltaNet(nn.Module):

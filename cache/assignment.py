@@ -3,35 +3,44 @@
 import logging
 
 from minigpt.cache.policies.local import Local
+from minigpt.cache.policies.streaming import Window
 from minigpt.cache.policy import Full, Policy
+from minigpt.cache.scored import Scored
 from minigpt.config import Config
 from minigpt.errors import require
 
 log = logging.getLogger(__name__)
 
 
-def policies_of_layers(policy: Policy, config: Config) -> list[Policy]:
+def assign_policies(policy: Policy, config: Config) -> tuple[list[Policy], int | None]:
+    """Each layer's policy, and the most tokens that a sequence may then have, or None for no limit."""
     policy.check(config)
-    compressible = config.compressible_layers
-    if not compressible and not policy.is_exact:
-        log.warning("No layer of this model grows, so %s has nothing to act on.", policy.label())
-    local = {layer.window: Local(layer.window) for layer in config.layers if layer.window}
+    chosen = {index: _for_layer(policy, config, index) for index in config.compressible_layers}
+    limits = [each.context(config) for each in chosen.values() or [policy]]
+    context = min((limit for limit in limits if limit is not None), default=None)
 
+    local = {layer.window: Local(layer.window) for layer in config.layers if layer.window}
     policies: list[Policy] = []
     for layer in config.layers:
-        chosen = _for_layer(policy, config, layer.index) if layer.index in compressible else Full()
+        own = chosen.get(layer.index, Full())
         if layer.reads_from is not None:
-            chosen = policies[layer.reads_from]
-        elif layer.window and type(chosen) is Full:
-            chosen = local[layer.window]
-        policies.append(chosen)
-    return policies
+            policies.append(policies[layer.reads_from])
+        elif layer.window and _keeps_whole_window(own, layer.window):
+            policies.append(local[layer.window])
+        else:
+            policies.append(own)
+
+    has_no_effect = all(each.is_exact for each in policies) and context is not None
+    if has_no_effect and not config.all_layers_grow and not policy.is_exact:
+        log.warning("No layer of this model outgrows its window or its state, so %s does nothing.", policy.label())
+    return policies, context
 
 
-def context_of(policy: Policy, policies: list[Policy], config: Config) -> int | None:
-    """The most tokens that a sequence may have. A window or a state sets no limit of its own."""
-    limits = [policies[index].context(config) for index in config.compressible_layers] or [policy.context(config)]
-    return min((limit for limit in limits if limit is not None), default=None)
+def _keeps_whole_window(policy: Policy, window: int) -> bool:
+    """True if the policy would store at least as much as the window does, which loses nothing."""
+    if isinstance(policy, Scored) or type(policy) is Window:
+        return policy.budget >= window
+    return type(policy) is Full
 
 
 def _for_layer(policy: Policy, config: Config, index: int) -> Policy:

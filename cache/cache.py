@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from minigpt.cache.assignment import context_of, policies_of_layers
+from minigpt.cache.assignment import assign_policies
 from minigpt.cache.batch import PaddedRows
 from minigpt.cache.identity import check_can_continue, check_shape
 from minigpt.cache.interface import AttentionCache, CachedModel, check_context, check_ids
@@ -55,8 +55,7 @@ class Cache(Measured):
             config, policy, store, capacity, page_size, make_codec(kv_codec, kv_bits), kv_tail
         )
         self.policy: Policy = policy if prefill is None else replace(prefill, inner=policy)
-        self.layer_policies = policies_of_layers(self.policy, config)
-        self.context = context_of(self.policy, self.layer_policies, config)
+        self.layer_policies, self.context = assign_policies(self.policy, config)
 
         self.model: CachedModel | None = None  # the one that fills it, which also builds its layers
         self.dtype: torch.dtype | None = None

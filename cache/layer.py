@@ -63,6 +63,7 @@ class LayerCache:
         follow_tokens(self.policy_state, positions_before, self.store.positions)
 
     def note_eviction(self) -> None:
+        """For `--fast`, which evicts in the store's own buffers."""
         self.last_eviction = self.call.stop
         self.earlier_peak_nbytes = self.peak_nbytes
 

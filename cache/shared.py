@@ -32,7 +32,9 @@ class OwnerCache(LayerCache):
     loan: Loan | None = None
 
     def attend(self, query: Tensor, kv: KV, rope: Rope, scale: float, expand: Expand | None = None) -> Tensor:
-        if self.loan:  # speculation runs several calls through this layer before any reaches the next
+        # Speculation runs several tokens through this layer, each as a call, before any of them reaches a reader.
+        # The last call's readers then get a copy of the store as it is now, and its eviction can go ahead.
+        if self.loan:
             self.loan.store = self.store.fork()
             self.end_loan()
         self.loan = Loan(self, self.store, self.last_eviction)
@@ -71,8 +73,9 @@ class ReaderCache(LayerCache):
         out = self.policy.attend(step)
         self.last_read = loan.store.last_read if step.read_mask is None else step.read_mask
 
-        for observe in self.policy.observers if isinstance(self.policy, Observed) else ():
-            observe(step, loan.survivors)
+        if isinstance(self.policy, Observed):
+            for observe in self.policy.observers:
+                observe(step, loan.survivors)
         if self.is_last_reader:
             del self.call.shared["loan", self.owner]
             if loan.owner.loan is loan:

@@ -79,8 +79,9 @@ class Body(nn.Module):
         self.fields = {"latent": (1, config.kv_latent_dim)} if config.kv_latent_dim else fields
         if config.shared_key_dim:
             self.fields["rope_key"] = (1, config.shared_key_dim)
-        for layer in layers:
-            for name, (heads, width) in self.fields.items() if config.layer(layer).stores_tokens else ():
+        owners = [layer for layer in layers if config.layer(layer).stores_tokens]
+        for layer in owners:
+            for name, (heads, width) in self.fields.items():
                 self.register_buffer(f"{name}_{layer}", torch.zeros(1, heads, slots, aligned(width)))
 
     def forward(self, hidden: Tensor, *inputs: Tensor) -> Tensor:

@@ -41,8 +41,10 @@ def package_logits(runner: Runner, ids: Sequence[int], prompt: int) -> Tensor:
 def verify(runner: Runner, model: Model, tokenizer: Tokenizer, tolerance: float | None = None) -> Verdict:
     manifest = runner.manifest
     require(model.config == manifest.config, "This is not the model that was exported; name that one with --model.")
-    # Cover two full chunks and a padded third, if the context is long enough.
-    length = min(manifest.context, max(2 * manifest.chunk + 3, 32) + DECODE_STEPS)
+    # Cover two full chunks and a padded third, and outrun any window, if the context is long enough.
+    window = max(layer.window or 0 for layer in model.config.layers)
+    past_window = window + 16 if window < manifest.context else 0
+    length = min(manifest.context, max(2 * manifest.chunk + 3, 32, past_window) + DECODE_STEPS)
     text = tokenizer.spellable(python_reference()[: 16 * length])
     filler = [index % tokenizer.vocab_size for index in range(length + 1)]  # in case the text is too short
     ids = (tokenizer.encode(text) + filler)[: length + 1]

@@ -102,7 +102,7 @@ class Config(Shape):
 
     @property
     def window_under_policy(self) -> int | None:
-        """The sliding window of those layers. They have one only if there is no pattern, and so all are local."""
+        """The window of the layers that a policy acts on. It is None unless every layer is local, as in Mistral."""
         return None if self.layer_pattern else self.sliding_window
 
     @cached_property
@@ -111,7 +111,7 @@ class Config(Shape):
 
     @property
     def rope(self) -> RopeConfig:
-        """That of a global layer."""
+        """The RoPE settings of a global layer."""
         return RopeConfig(self.rope_dim, self.rope_base, self.rope_scaling)
 
     @property
@@ -273,7 +273,7 @@ class Config(Shape):
         require_integer("share_kv", self.share_kv, low=0, high=self.n_layers - 1)
         require(
             not self.share_kv or owners_of(self._kinds(), self.share_kv),
-            f"share_kv is {self.share_kv}, but those are DeltaNet layers, which have no keys to read; raise it.",
+            f"Of the last {self.share_kv} layers, all are DeltaNet layers, which read no keys; raise share_kv.",
         )
         require(
             not self.attention_gate or (self.attention != "mla" and not self.share_kv),

@@ -35,7 +35,8 @@ class Experts(nn.Module):
         _, chosen, weights = self.gate(tokens)
         out = torch.zeros_like(tokens)
         # In training even an expert with no tokens runs, because Muon and DDP expect a gradient for every weight.
-        for number in range(len(self.experts)) if torch.is_grad_enabled() else chosen.unique().tolist():
+        numbers = range(len(self.experts)) if torch.is_grad_enabled() else chosen.unique().tolist()
+        for number in numbers:
             rows, rank = (chosen == number).nonzero(as_tuple=True)
             weighted = self.experts[number](tokens[rows]) * weights[rows, rank, None]
             out = out.index_add(0, rows, weighted.to(out.dtype))

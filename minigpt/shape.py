@@ -76,7 +76,7 @@ class Shape:
     """The kinds of layer, as a list that repeats: global (sees every token), local (sees a sliding window), nope
     (global, without RoPE) and deltanet (has a fixed state and no cache). Default: all global."""
     share_kv: int = 0
-    """So many of the last layers store nothing, and read the keys and values of an earlier layer of their kind."""
+    """How many of the last layers store nothing, and read the keys and values of an earlier layer of their kind."""
     n_experts: int = 0
     """Replace each MLP by a mixture of this many experts. 0 keeps the ordinary MLP."""
     experts_per_token: int | None = None

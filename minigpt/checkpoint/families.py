@@ -14,9 +14,7 @@ class Family:
     defaults: Mapping[str, Any]  # the value of each key that their config.json may omit
     always: Mapping[str, Any] = field(default_factory=dict)  # fields of our Config that are fixed in this family
     rules: tuple[hf_layers.Rule, ...] = ()  # for the fields that are computed from several of their keys
-    modules: Mapping[str, str] = field(
-        default_factory=dict
-    )  # a part of their tensors' names -> ours, where they differ
+    modules: Mapping[str, str] = field(default_factory=dict)  # a part of their tensors' names -> ours
     norms_add_one: bool = False  # their RMSNorms multiply by 1 + weight
 
 

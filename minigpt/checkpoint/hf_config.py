@@ -23,7 +23,7 @@ def with_defaults(theirs: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of the text model, with the family's default for each one that is left out."""
     kind = theirs.get("model_type")
     known = [*FAMILIES, *NESTED]
-    require_supported(kind in known, "model_type", kind, ", ".join(known))
+    require_supported(kind in known, "model_type", kind, f"one of these types: {', '.join(known)}")
     if kind in NESTED:
         of_whole = {key: theirs[key] for key in OF_THE_WHOLE_MODEL if theirs.get(key) is not None}
         theirs = {**theirs["text_config"], **of_whole, "model_type": NESTED[kind]}
@@ -44,7 +44,7 @@ def _translate(theirs: dict[str, Any]) -> Config:
     family = FAMILIES[kind]
     for key, only in ONLY.items():
         is_implemented = theirs.get(key) in (only, None) or key in family.defaults
-        require_supported(is_implemented, key, theirs.get(key), str(only).replace("None", "none"))
+        require_supported(is_implemented, key, theirs.get(key), f"no {key}" if only is None else f"{key} {only}")
 
     ours = dict(family.always)
     for key, name in family.names.items():

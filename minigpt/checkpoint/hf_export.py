@@ -64,6 +64,8 @@ def hf_config(config: Config) -> dict[str, Any]:
             f"This model can't be exported: it has {name} {getattr(config, name)}, and we write only models whose "
             "layers are all alike and have no experts. Use minigpt.save, or train without that.",
         )
+    is_converted = config.attention == "mla" and config.attention_scale
+    require(not is_converted, "A model from `minigpt convert` can't be exported: transformers has no class for it.")
     kind = _nearest_family(config)
     family = FAMILIES[kind]
     refusal = f"This model can't be exported: its nearest class in transformers, {family.architecture},"

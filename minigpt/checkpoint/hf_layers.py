@@ -44,7 +44,9 @@ def gemma_activation(theirs: Theirs) -> dict[str, Any]:
 def nope_layers(theirs: Theirs) -> dict[str, Any]:
     """In `no_rope_layers`, 1 means that the layer does use RoPE."""
     has_window = theirs["use_sliding_window"] and theirs["sliding_window"]
-    require_supported(not has_window, "use_sliding_window", True, "no window in its NoPE layers")
+    require_supported(not has_window, "use_sliding_window", True, "only full attention")
+    for name in theirs.get("layer_types") or ():
+        require_supported(name == "full_attention", "One of layer_types", name, "only full attention")
     count = theirs["num_hidden_layers"]
     uses_rope = theirs["no_rope_layers"] or [(index + 1) % theirs["no_rope_layer_interval"] for index in range(count)]
     require(len(uses_rope) >= count, f"no_rope_layers has fewer than {count} entries; restore config.json.")
@@ -83,7 +85,9 @@ def qwen_experts(theirs: Theirs) -> dict[str, Any]:
 def deepseek_v2_experts(theirs: Theirs) -> dict[str, Any]:
     method = theirs["topk_method"]
     require_supported(method in ("greedy", "group_limited_greedy"), "topk_method", method, "greedy")
-    return _deepseek_experts(theirs, has_groups=method != "greedy", renormalise=False)
+    experts = _deepseek_experts(theirs, has_groups=method != "greedy", renormalise=False)
+    require_supported(not (experts and theirs["mlp_bias"]), "mlp_bias", True, "no biases beside its experts")
+    return experts
 
 
 def deepseek_v3_experts(theirs: Theirs) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def empty_model(config: Config, device: torch.device, dtype: torch.dtype, matrix
     with torch.device("meta"):
         model = Model(config)
     blank = {
-        name: torch.empty(p.shape, device=device, dtype=matrix_dtype if p.ndim == 2 else dtype)
+        name: torch.empty(p.shape, device=device, dtype=matrix_dtype if p.ndim == 2 else _vector_dtype(name, dtype))
         for name, p in model.named_parameters()
     }
     model.load_state_dict(blank, assign=True)
@@ -98,10 +98,17 @@ def empty_quantised_model(config: Config, device: torch.device, dtype: torch.dty
     if config.tie_embeddings:
         model.lm_head = QuantisedLinear(embedding)
     blank = {
-        name: torch.empty(p.shape, device=device, dtype=dtype) for name, p in model.named_parameters() if p.is_meta
+        name: torch.empty(p.shape, device=device, dtype=_vector_dtype(name, dtype))
+        for name, p in model.named_parameters()
+        if p.is_meta
     }
     model.load_state_dict(blank, assign=True, strict=False)
     return model.eval()
+
+
+def _vector_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    """A router's bias keeps 32 bits, since its last digits decide between experts."""
+    return torch.promote_types(dtype, torch.float32) if name.endswith("e_score_correction_bias") else dtype
 
 
 def read_tensors(paths: Iterable[Path], wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, Tensor]]:

@@ -131,5 +131,5 @@ def _print(result: dict[str, Any]) -> None:
         note = " (cut off where the context is full)" if each["stop"] == "context" else ""
         print(f"[{number}]{note} {printable(each['text'])}\n")
     print(f"Prompts: {result['prompt_tokens']:,} tokens, for which {result['prompt_tokens_computed']:,} were computed.")
-    print(f"Pool: {format_bytes(result['peak_cache_bytes'])} at its peak. Pre-emptions: {result['preemptions']:,}.")
+    print(f"Cache: {format_bytes(result['peak_cache_bytes'])} at its peak. Pre-emptions: {result['preemptions']:,}.")
     print(f"Speed: {result['tokens_per_second']:,.1f} new tokens/s.")

@@ -103,7 +103,7 @@ def _sizes(options: CompareOptions) -> None:
     rows: list[dict[str, Any]] = [
         {
             "name": name,
-            "cache_bytes_per_token": config.values_per_token * value_bytes,
+            "cache_bytes_per_token": len(config.compressible_layers) * config.values_per_layer * value_bytes,
             "cache_bytes": [cache_bytes(config, count, value_bytes) for count in options.context],
         }
         for name, config in configs.items()
@@ -119,7 +119,8 @@ def _sizes(options: CompareOptions) -> None:
     print(f"Sizes are calculated for one sequence in a full cache, with {options.bits} bits per number.")
     print("They ignore each model's own limit on context length.")
     if not all(config.all_layers_grow for config in configs.values()):
-        print("A local layer stores a token only while it is in the window. A DeltaNet state has at least 32 bits.")
+        print("In a model that mixes kinds of layer, `per token` counts only those that grow. The other columns also")
+        print("count the windows, and the DeltaNet states, which have at least 32 bits.")
 
 
 def _design(config: Config) -> str:

@@ -36,6 +36,10 @@ class ConvertOptions:
     """The attention to convert to."""
     kv_latent_dim: int | None = None
     """The width of the latent. With RoPE, a token also stores one head's width. Default: whatever halves the cache."""
+    text_field: str = "text"
+    """In a JSON Lines, JSON or CSV file, the field or column that holds each document's text."""
+    plain_text: bool = False
+    """Read .json, .csv and .tsv files (but not .jsonl) as they are, and skip the .gz files in folders."""
     encoding: str | None = None
     """The encoding of files that are not Unicode, such as cp1252. Default: UTF-8 or UTF-16."""
     device: str = "auto"
@@ -57,7 +61,9 @@ def main(args: Sequence[str], prog: str) -> None:
 
     model, tokenizer = load(options.model, device=options.device)
     mla_config(model.config, options.kv_latent_dim)  # refuse before reading the text
-    recipe = Recipe(data=options.data, encoding=options.encoding)
+    recipe = Recipe(
+        data=options.data, text_field=options.text_field, plain_text=options.plain_text, encoding=options.encoding
+    )
     recipe.check()
     corpus = corpus_for(recipe, model, tokenizer)
     converted = to_mla(model, calibration_batches(corpus, model.config), options.kv_latent_dim)
@@ -71,7 +77,7 @@ def main(args: Sequence[str], prog: str) -> None:
         print_json({"out": str(options.out), "kv_latent_dim": latent, "before": asdict(before), "after": asdict(after)})
         return
     rows = [
-        [name, each.attention, f"{each.cache_bytes_per_token:,}", f"{each.perplexity:.2f}"]
+        [name, each.attention, f"{each.cache_bytes_per_token:,.0f}", f"{each.perplexity:.2f}"]
         for name, each in (("before", before), ("after", after))
     ]
     print_table(["model", "attention", "cache bytes per token", "perplexity"], rows)

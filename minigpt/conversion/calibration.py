@@ -24,7 +24,7 @@ SCORED_SEQUENCES = 8
 @dataclass(frozen=True)
 class Measurement:
     attention: str
-    cache_bytes_per_token: int
+    cache_bytes_per_token: float
     perplexity: float
     tokens: int  # that were scored
 
@@ -70,7 +70,7 @@ def measure(model: Model, corpus: Corpus) -> Measurement:
         logits = model(inputs.to(model.device), cache)
         total += F.cross_entropy(logits.flatten(0, 1), targets.flatten().to(model.device), reduction="sum").item()
         tokens += int((targets != IGNORED).sum())
-    cache_bytes = cache.values_per_token * model.dtype.itemsize
+    cache_bytes = cache.nbytes / cache.seen  # of the last sequence, which may be longer than a window
     return Measurement(model.config.attention, cache_bytes, math.exp(total / tokens), tokens)
 
 

@@ -99,10 +99,11 @@ def _leading_mixture(key: Tensor, moments: Tensor) -> Tensor:
 
 
 def _with_average_rotation(query: Tensor, rope: RopeConfig) -> Tensor:
-    """Rotate by RoPE's mean over the distances at which heads usually look: half of those are 3 tokens or fewer.
+    """Rotate by RoPE's mean over a spread of distances, most of them short, since heads mostly look nearby.
 
     A slow frequency hardly turns over such distances, and so stays. A fast one averages out to little.
     """
+    # From 1 to 400 tokens, with a share of about 1 / √d beyond d. Of the few spreads that we tried, this did best.
     distances = (torch.linspace(0.05, 1, 1000) ** -2).long()
     average = Rotary.of(rope, distances[None], torch.float64).averaged()
     keys_gain = rope.rope_scaling.gain if rope.rope_scaling else 1  # YaRN lengthens a key as it rotates it

@@ -54,6 +54,8 @@ class Inspector:
         shown = self._traces[0].recorder.shown
         data = {"layers": len(shown), "heads": config.n_heads, "runs": runs}
         data |= {"layerNumbers": [layer.index for layer in shown], "layerNames": list(map(_name_of, shown))}
+        acted_on = [row for row, layer in enumerate(shown) if layer.index in config.compressible_layers] or [0]
+        data |= {"firstLayer": acted_on[len(acted_on) // 2]}  # the page opens where the methods can differ
         data |= {"stride": stride, "floor": floor, "levels": LEVELS_PER_OCTAVE}
         template = jinja2.Template(_web_file("page.html"), autoescape=True)
         script = "\n".join(map(_web_file, SCRIPTS))
@@ -109,9 +111,9 @@ def trace_of(model: Model, tokenizer: Tokenizer, ids: Sequence[int], cache: Cach
 
 
 def _name_of(layer: LayerConfig) -> str:
-    """Such as "2", or "3 (local, reads 1)"."""
+    """Such as "2", or "3 (local, reads layer 1)"."""
     traits: list[str] = [] if layer.kind == "global" else [layer.kind]
-    traits += [] if layer.reads_from is None else [f"reads {layer.reads_from}"]
+    traits += [] if layer.reads_from is None else [f"reads layer {layer.reads_from}"]
     return f"{layer.index} ({', '.join(traits)})" if traits else str(layer.index)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 
 from minigpt.data.tokenizer import Tokenizer
+from minigpt.errors import require
 from minigpt.generation.engine import Engine, Work
 from minigpt.generation.engine_request import stores_of
 from minigpt.report.terminal import printable
@@ -21,6 +22,7 @@ class PoolPage:
     """Make it after adding the requests, and before running them."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+        require(engine.pages.pools, "This model has only DeltaNet layers, and so no pages to show; leave out --html.")
         self.engine = engine
         self.prompts = [printable(tokenizer.decode(each.tokens))[-PROMPT_SHOWN:] for each in engine.waiting]
         self.steps: list[dict[str, Any]] = []

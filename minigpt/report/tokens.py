@@ -31,7 +31,7 @@ def other_layers(config: Config, value_bytes: int) -> list[str]:
     readers = sum(layer.reads_from is not None for layer in config.layers)
     recurrent = sum(layer.kind == "deltanet" for layer in config.layers)
     sentences = [
-        (local, f"Local layers among those: {local}. Each keeps only its window of {config.sliding_window} tokens."),
+        (local, f"Local layers: {local}. Each sees a window of {config.sliding_window} tokens, including the new one."),
         (readers, f"Shared layers: {readers}. Each reads an earlier layer's keys and values, and stores nothing."),
         (recurrent, f"DeltaNet layers: {recurrent}. Each holds a state of {state_bytes(config, value_bytes):,} bytes."),
     ]

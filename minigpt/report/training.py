@@ -10,6 +10,7 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from minigpt.config import Config
 from minigpt.data.conversations import FEWEST_TO_SPLIT, ChatCorpus
 from minigpt.data.corpus import Corpus
 from minigpt.data.passkey_task import PasskeyTask
@@ -36,7 +37,7 @@ class TrainingProgress:
 
         model = trainer.model
         self.console.print(
-            f"Training {model.n_parameters:,} parameters ({model.config.attention}, {model.config.position}) on "
+            f"Training {model.n_parameters:,} parameters ({_design(model.config)}) on "
             f"{_describe(trainer.corpus)}. Device: {model.device}."
         )
         if isinstance(trainer.corpus, ChatCorpus) and not trainer.corpus.is_split:
@@ -65,6 +66,19 @@ class TrainingProgress:
             seconds_left = self.trainer.seconds / step.step * (self.total - step.step)
             validation = "" if step.val_loss is None else f", validation loss {step.val_loss:.3f}"
             self.console.print(f"step {step.step}/{self.total}: {status}, {seconds_left:.0f} s left{validation}")
+
+
+def _design(config: Config) -> str:
+    parts: list[str] = [config.attention, config.position]
+    if config.layer_pattern:
+        parts.append(f"layers {' '.join(config.layer_pattern)}")
+    if config.sliding_window:
+        parts.append(f"window {config.sliding_window}")
+    if config.share_kv:
+        parts.append(f"the last {config.share_kv} of {config.n_layers} layers shared")
+    if config.n_experts:
+        parts.append(f"{config.experts_per_token} of {config.n_experts} experts")
+    return ", ".join(parts)
 
 
 def _describe(corpus: Corpus) -> str:

@@ -58,16 +58,17 @@ def test_a_pyramid_shares_its_budget_among_the_layers_that_grow():
 def test_where_every_layer_is_local_a_policy_and_a_codec_apply_to_those():
     model = tiny_model(sliding_window=30)
     caches = [model.new_cache(), model.new_cache("snapkv", budget=12), model.new_cache(kv_bits=8, kv_tail=0)]
+    caches.append(model.new_cache("snapkv", budget=40))  # the window is the tighter limit
     for cache in caches:
         model(tokens(50), cache)
-    assert [cache.tokens_stored for cache in caches] == [29, 12, 29]
+    assert [cache.tokens_stored for cache in caches] == [29, 12, 29, 29]
     assert caches[2].nbytes < caches[0].nbytes / 2
 
 
 def test_with_no_layer_that_grows_a_method_says_that_it_does_nothing(caplog):
     model = tiny_model(**DESIGNS["constant"])
     assert_same_steps(generate(model, cache=model.new_cache("h2o", budget=24, kv_bits=4)), generate(model))
-    assert "nothing to act on" in caplog.text and "nothing is quantised" in caplog.text
+    assert "H2O, budget 24 does nothing" in caplog.text and "nothing is quantised" in caplog.text
 
 
 def test_streaming_runs_past_the_context_and_the_full_cache_does_not():
@@ -138,7 +139,7 @@ def test_fast_is_the_default_path(shape):
     [
         (
             DESIGNS["everything"],
-            ["1 (local)", "2 (nope)", "3", "5 (local, reads 1)", "6 (nope, reads 2)", "7 (reads 3)"],
+            ["1 (local)", "2 (nope)", "3", "5 (local, reads layer 1)", "6 (nope, reads layer 2)", "7 (reads layer 3)"],
         ),
         ({"layer_pattern": "deltanet"}, ["0 (deltanet)"]),
     ],
@@ -161,6 +162,13 @@ def test_infer_checks_and_explains_the_zoo(cli, name, kind):
     assert kind in out and "Check passed" in out
     result = cli(*flags, "--json").json
     assert sum(result["cache_bytes_by_kind"].values()) == result["cache_bytes"]
+
+
+def test_a_model_without_pages_has_no_page_of_the_pool(cli, tmp_path):
+    minigpt.save(tiny_model(layer_pattern="deltanet"), minigpt.Tokenizer.of_characters("ab"), tmp_path / "model")
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "ab"}')
+    flags = ["--model", tmp_path / "model", "--prompts", tmp_path / "prompts.jsonl", "--html", tmp_path / "pool.html"]
+    assert cli("batch", *flags).refused("only DeltaNet", "--html")
 
 
 def test_a_frozen_checkpoint_and_cache_with_every_kind_of_layer_still_open():

@@ -53,7 +53,7 @@ def test_a_lossy_method_equals_its_slow_reference(attention, position, name, opt
 
 @pytest.mark.parametrize("name", ["window", "streaming", "snapkv"])
 def test_a_model_with_its_own_window_equals_the_slow_reference(name):
-    model, ids, chunks = tiny_model(sliding_window=10), tokens(40), [25, *[1] * 15]
+    model, ids, chunks = tiny_model(sliding_window=14), tokens(40), [25, *[1] * 15]
     options = {"budget": 8 if name == "streaming" else 12}
     fast, slow = model.new_cache(name, **options), SlowCache(model.new_cache(name, **options))
     assert_same(run(model, ids, fast, 25, chunks), run(model, ids, slow, 25, chunks))

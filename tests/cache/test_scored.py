@@ -97,6 +97,7 @@ def test_adaptive_heads_keep_at_least_the_score_of_equal_ones():
 
 
 @pytest.mark.parametrize("how", ["uniform", pytest.param("adaptive", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_h2o_holds_the_same_bytes_for_2000_tokens(how):
     model = tiny_model(n_layers=1, max_seq_len=2100, dtype=torch.float32)
     cache = model.new_cache("h2o", budget=32, allocation=how)

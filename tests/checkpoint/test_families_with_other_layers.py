@@ -108,6 +108,12 @@ def test_the_layers_that_predict_further_ahead_are_skipped(case, extra, tmp_path
     assert_same(minigpt.load(tmp_path)[0](tokens(9)), expected, 1e-4)
 
 
+def test_the_routers_bias_is_not_rounded_to_16_bits(tmp_path):
+    theirs = write("deepseek v3", tmp_path).model.layers[1].mlp.gate
+    ours = minigpt.load(tmp_path, dtype="bfloat16")[0].layers[1].mlp.gate
+    assert_same(ours.e_score_correction_bias, theirs.e_score_correction_bias, 0)
+
+
 def test_snapkv_runs_on_mixtral(cli, tmp_path):
     write("mixtral", tmp_path)
     flags = ["--prompt", "ABCDEFGHIJ" * 5, "--cache", "snapkv", "--budget", 16, "--max-new-tokens", 4, "--check"]
@@ -115,6 +121,7 @@ def test_snapkv_runs_on_mixtral(cli, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["gemma3", "qwen3.5", "deepseek v3"])
+@pytest.mark.slow
 def test_they_run_in_fewer_bits_and_can_be_fine_tuned(cli, case, tmp_path):
     expected = write(case, tmp_path / "base")(tokens(9)).logits
     for options in ({"weight_bits": 8}, {"dtype": "bfloat16"}):
@@ -135,6 +142,8 @@ def test_they_run_in_fewer_bits_and_can_be_fine_tuned(cli, case, tmp_path):
         ("gemma3 nested", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("gemma3 nested", {"text_config": None}, "wrong type"),
         ("smollm3", {"use_sliding_window": True, "sliding_window": 5}, "use_sliding_window"),
+        ("smollm3", MIXED, "sliding_attention"),
+        ("deepseek v2", {"mlp_bias": True}, "mlp_bias"),
         ("deepseek v3", {"n_group": 5}, "equal groups"),
         ("mixtral", {"num_local_experts": 6}, "has shape"),
     ],

@@ -163,6 +163,7 @@ def test_infer_passes_its_check_on_the_kernels(cli, tmp_path, attention, launche
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_policies_give_the_same_logits_on_the_kernels(attention, name, options, launches):
     model, logits = tiny_model(attention, dtype=torch.float32).to(DEVICE), []
     for backend in ("sdpa", "triton"):
@@ -173,6 +174,7 @@ def test_policies_give_the_same_logits_on_the_kernels(attention, name, options, 
 
 
 @pytest.mark.parametrize("attention", ["gqa", "mla"])
+@pytest.mark.slow
 def test_training_gives_the_losses_of_sdpa(cli, corpus, tmp_path, attention, launches):
     flags = ["--data", corpus, *TINY_RUN, "--steps", 3, "--batch-size", 1, "--warmup-steps", 0, "--n-layers", 1]
     corpus_start = tmp_path / "short.txt"

@@ -13,7 +13,7 @@ function viewInAddress() {
   const ends = parameters.get("token")?.match(/^(\d+)(?:-(\d+))?$/);
   return {
     step: STEP_NUMBERS.findLast((number) => number <= step) ?? 1,
-    layer: whole("layer", data.layers >> 1, data.layers - 1),
+    layer: whole("layer", data.firstLayer, data.layers - 1),
     head: whole("head", 0, data.heads - 1),
     all: parameters.has("heads") ? parameters.get("heads") !== "one" : !parameters.has("head"),
     span: ends ? [Number(ends[1]), Number(ends[2] ?? ends[1])].sort((a, b) => a - b) : null, // first and last position
