@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import minigpt
-from helpers import VARIANTS, ByLayer, assert_same, tiny_model, tokens
+from helpers import DESIGNS, VARIANTS, ByLayer, assert_same, tiny_model, tokens
 from minigpt.cache.policies.streaming import Streaming
 from minigpt.cache.policy import Full
 from minigpt.generation import fast_gpu, loop
@@ -64,6 +64,14 @@ def test_layers_with_different_policies_are_compiled_too():
         with torch.compiler.set_stance("force_eager"):
             runs.append(list(minigpt.generate(model, tokens(20)[0].tolist(), 9, seed=0, cache=cache, fast=is_fast)))
     assert_same_steps(*runs, 1e-9)
+
+
+@pytest.mark.parametrize("design", DESIGNS)
+def test_local_layers_are_compiled_and_the_other_kinds_take_the_default_path(design, caplog):
+    model = tiny_model(**DESIGNS[design])
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_steps(run(model, "streaming", 14, True), run(model, "streaming", 14, False), 1e-9)
+    assert ("default path" in caplog.text) == (design != "local")
 
 
 def test_a_subclass_that_changes_a_method_is_not_compiled_as_its_parent(caplog):

@@ -14,7 +14,7 @@ import triton.language as tl
 
 import minigpt
 import triton_guards
-from helpers import ATTENTIONS, ROOT, TINY_RUN, assert_same, feed, tiny_model, tokens
+from helpers import ATTENTIONS, DESIGNS, ROOT, TINY_RUN, assert_same, feed, tiny_model, tokens
 from minigpt.bench import kernel_timing
 from minigpt.bench.kernel_compile import SHARED_MEMORY, compile_report
 from minigpt.cli.bench_kernels import KernelOptions, report_timings
@@ -171,6 +171,14 @@ def test_policies_give_the_same_logits_on_the_kernels(attention, name, options, 
         logits.append(feed(model, tokens(28).to(DEVICE), cache, [26, 1, 1]))
     assert_same(*logits, 1e-3)
     assert bool(launches["attend_ranges"]) == (name == "radar")
+
+
+@pytest.mark.slow
+def test_every_kind_of_layer_gives_the_same_logits_on_the_kernels():
+    model, logits = tiny_model(dtype=torch.float32, rope_dim=4, **DESIGNS["everything"]).to(DEVICE), []
+    for backend in ("sdpa", "triton"):
+        logits.append(feed(model, tokens(16).to(DEVICE), model.use_backend(backend).new_cache(), [11, 3, 1, 1]))
+    assert_same(*logits, 1e-3)
 
 
 @pytest.mark.parametrize("attention", ["gqa", "mla"])
