@@ -17,13 +17,14 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(loop, "compile_decoding", fast_gpu.compile_decoding)
 
 
-def run(model, name, count, is_fast, **options):
+def run(model, name, count, is_fast, is_compiled=True, **options):
     cache = model.new_cache(name, **CACHES[name], **options)
     passes = []
     hook = model.register_forward_hook(lambda *_: passes.append(1))
     steps = list(minigpt.generate(model, tokens(20)[0].tolist(), count, seed=0, cache=cache, fast=is_fast))
     hook.remove()
-    assert len(passes) == (1 if is_fast else count)  # after the prefill, the compiled step takes the model's place
+    # After the prefill, the compiled step takes the model's place.
+    assert len(passes) == (1 if is_fast and is_compiled else count)
     return steps
 
 
@@ -70,7 +71,8 @@ def test_layers_with_different_policies_are_compiled_too():
 def test_local_layers_are_compiled_and_the_other_kinds_take_the_default_path(design, caplog):
     model = tiny_model(**DESIGNS[design])
     with torch.compiler.set_stance("force_eager"):
-        assert_same_steps(run(model, "streaming", 14, True), run(model, "streaming", 14, False), 1e-9)
+        steps = run(model, "streaming", 14, True, is_compiled=design == "local")
+    assert_same_steps(steps, run(model, "streaming", 14, False), 1e-9)
     assert ("default path" in caplog.text) == (design != "local")
 
 
