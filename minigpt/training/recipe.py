@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from minigpt.config import Shape
 from minigpt.errors import InputError, require, require_integer, require_number, require_seed
@@ -121,12 +121,17 @@ def read_settings(folder: Path) -> tuple[Shape, Recipe, str]:
     saved = read_json(path)
     require_format(saved.get("format_version"), SETTINGS_VERSION, path)
     try:
-        recipe = {name: tuple(v) if isinstance(v, list) else v for name, v in saved["recipe"].items()}
+        recipe = _with_tuples(saved["recipe"])
         if "plain_text" not in recipe:  # settings without it are those of a run that read JSON and CSV as plain text
             recipe["plain_text"] = any(_may_hold_tables(Path(name)) for name in recipe.get("data", ()))
-        return Shape(**saved["shape"]), Recipe(**recipe), saved["fingerprint"]  # type: ignore[arg-type]
+        return Shape(**_with_tuples(saved["shape"])), Recipe(**recipe), saved["fingerprint"]
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}); restore it from a copy.") from None
+
+
+def _with_tuples(settings: dict[str, Any]) -> dict[str, Any]:
+    """JSON stores a tuple as a list."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
 
 
 def _may_hold_tables(path: Path) -> bool:

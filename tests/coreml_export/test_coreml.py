@@ -54,7 +54,7 @@ def gqa(tmp_path_factory):
     [
         pytest.param("mha", "learned", {"style": "gpt", "tie_embeddings": True, "max_seq_len": 100}, marks=slow),
         pytest.param("gqa", "decoupled", {}, marks=slow),
-        ("mla", "decoupled", {"q_latent_dim": 10}),
+        pytest.param("mla", "decoupled", {"q_latent_dim": 10}, marks=slow),
         pytest.param("mqa", "rope", {"qk_norm": True, "sliding_window": 9, "head_dim": 32}, marks=slow),
         pytest.param("mla", "learned", {"activation": "gelu_tanh", "vocab_size": 20_000}, marks=slow),
         pytest.param("gqa", "rope", MIXED, marks=slow),

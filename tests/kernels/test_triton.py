@@ -79,6 +79,7 @@ def left_padded(new, slots, window=None, sets=1):
         (4, 2, 7, 80, (12, 12), left_padded(7, 80, window=30, sets=2)),
     ],
 )
+@pytest.mark.slow
 def test_flash_and_its_gradients(heads, groups, new, slots, widths, visible, dtype, launches):
     inputs = [carved(2, heads, new, widths[0], dtype), *(carved(2, groups, slots, width, dtype) for width in widths)]
     real = slice(15 if visible.key_positions is not None and new == slots else 0, None)  # padding's output is free
@@ -97,6 +98,7 @@ def test_flash_and_its_gradients(heads, groups, new, slots, widths, visible, dty
         ("mla_decode", 3, 1, (16, 0, 0)),
     ],
 )
+@pytest.mark.slow
 def test_decoding(kernel, heads, groups, widths, visible, dtype, launches):
     fields = [
         carved(2, count, 401, width, dtype) for count, width in zip((groups, groups, 1), widths, strict=True) if width

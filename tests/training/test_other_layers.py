@@ -12,6 +12,7 @@ from minigpt.training import balancing
 @pytest.mark.parametrize(
     "flags", [["--optimizer", "muon"], ["--optimizer", "adamw", "--precision", "bfloat16"]], ids=str
 )
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_every_weight_learns_and_a_stopped_run_resumes(cli, corpus, tmp_path, flags):
     shape = ["--n-layers", 6, "--layer-pattern", "deltanet,local", "nope", "--share-kv", 1, "--n-experts", 3]
     flags = ["train", "--data", corpus, "--d-model", 32, *TINY_RUN[4:], *shape, *flags, "--out", tmp_path, "--json"]
