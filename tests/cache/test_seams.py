@@ -158,3 +158,11 @@ def test_a_plain_llamas_token_takes_a_short_path():
         *other_layers,
     ):
         assert not [call for call in calls if unused in call.lower()]
+
+
+def test_a_policy_of_the_users_own_gets_its_page_size(tmp_path):
+    source = (
+        "import dataclasses, minigpt\n@dataclasses.dataclass\nclass Mine(minigpt.Policy):\n    page_size: int = 2\n"
+    )
+    (tmp_path / "mine.py").write_text(source)
+    assert tiny_model().new_cache(f"{tmp_path}/mine.py:Mine", page_size=5).policy.page_size == 5
