@@ -58,7 +58,8 @@ def chunked_delta_rule(
 def _one_chunk(q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, beta: Tensor, S: Tensor) -> tuple[Tensor, Tensor]:
     log_decay = log_alpha.cumsum(dim=2)  # in logs, because a product of many decays would underflow
     state_left = log_decay.exp()  # (B, H, L, 1): how much of S is left at each token
-    write_left = (log_decay - log_decay.mT).tril().exp().tril()  # (B, H, L, L): the same for token j's write, at i
+    between = (log_decay - log_decay.mT).tril()  # above the diagonal these would be positive, and exp could overflow
+    write_left = between.exp().tril()  # (B, H, L, L): how much of token j's write is left at token i
 
     # Each correction depends on the earlier ones in its chunk, so together they solve a triangular linear system.
     from_earlier = (beta * write_left * (k @ k.mT)).tril(-1)
@@ -87,14 +88,14 @@ class GatedDeltaNet(nn.Module):
         bound = self.sizes.conv_width**-0.5
         self.conv_weight = nn.Parameter(torch.empty(self.sizes.channels, 1, self.sizes.conv_width))
         nn.init.uniform_(self.conv_weight, -bound, bound)
-        # At first the heads forget at different rates: the slowest after some 100 tokens, and the fastest at once.
+        # At first the heads forget at different rates: the slowest in some 100 tokens, the fastest in one or two.
         self.A_log = nn.Parameter(torch.linspace(math.log(0.01), 0, heads))
         self.dt_bias = nn.Parameter(torch.zeros(heads))
         self.norm = RMSNorm(self.sizes.value_dim, config.norm_eps)
         self.o_proj = Linear(output_width, config.d_model)
 
     def forward(self, x: Tensor, rope: Rotary, cache: Recurrence) -> Tensor:
-        qkv, a, b, gate = self.in_proj(x)
+        qkv, a, b, gate = self.in_proj(x)  # `a` sets each head's decay α, and `b` its write strength β
         out = cache.recur(self.update, torch.cat([qkv, a, b], dim=2))  # (B, T, H × Dv)
         out = self.norm(out.unflatten(2, (self.sizes.value_heads, -1))).flatten(2)
         return self.o_proj(out * F.silu(gate))

@@ -18,7 +18,8 @@ def needs_mixed_loop(config: Config) -> bool:
 
 def run_mixed_blocks(blocks: Iterable[Any], x: Tensor, rope: Rotary, caches: Sequence[AttentionCache]) -> Tensor:
     """Stands in for `run_blocks` of minigpt/model.py."""
-    ropes: dict[RopeConfig, Rotary] = {}
+    given = rope.config  # the model has computed the global layers' rotations already
+    ropes = {RopeConfig(given.rope_dim, given.rope_base, given.rope_scaling): rope}
     new_kv: dict[int, KV] = {}  # of each owner
     for block, cache in zip(blocks, caches, strict=True):
         layer = block.self_attn.layer

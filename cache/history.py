@@ -73,12 +73,12 @@ class History:
     @property
     def window(self) -> int:
         """How many of the latest tokens the model lets a query see."""
-        return self.config.layer(self.layer).window or self.length
+        return self.config.layers[self.layer].window or self.length
 
     @property
     def is_reader(self) -> bool:
         """True if this layer reads an earlier layer's keys and values. That layer then decides what is evicted."""
-        return self.config.layer(self.layer).reads_from is not None
+        return self.config.layers[self.layer].reads_from is not None
 
     def causal_mask(self, first: int | None = None) -> Tensor:
         """What the model lets the queries see, from position `first` on: (H, T, S)."""

@@ -17,8 +17,8 @@ from minigpt.kernels.inputs import KV
 
 
 class LayerCache:
-    stores_tokens = True
-    attends = True
+    stores_tokens = True  # False in a layer that reads another's keys and values, and in a DeltaNet layer
+    attends = True  # False in a DeltaNet layer
 
     def __init__(self, config: Config, layer: LayerConfig, policy: Policy, store: Store, kv_heads: int) -> None:
         self.config = config
@@ -70,7 +70,8 @@ class LayerCache:
     def why_no_rewind(self, undone: Call) -> str | None:
         """Why the tokens from undone.start to undone.stop can't be forgotten without a trace, or None if they can."""
         if self.last_eviction > undone.start:
-            return f"its {'sliding window' if self.policy.is_exact else 'policy'} has evicted tokens since then"
+            evictor = "sliding window" if self.policy.is_exact else "policy"
+            return f"its {evictor} has evicted tokens since then"
         if not self.store.can_drop_last(self.config.slots_between(undone.start, undone.stop)):
             return "its quantised store no longer has exact copies of the tokens before those"
         if not self.policy.can_rewind(undone, self.policy_state):

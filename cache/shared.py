@@ -83,7 +83,7 @@ class ReaderCache(LayerCache):
         return out
 
     def why_no_rewind(self, undone: Call) -> str | None:
-        """Its owner answers for it."""
+        """A reader stores nothing, so only its owner can have a reason."""
         return None
 
     def rewind(self, undone: Call) -> None:

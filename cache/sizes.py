@@ -88,9 +88,9 @@ def measure(layers: Sequence[LayerCache], sequences: int) -> Sizes:
         else:
             read += _mean_count(layer.last_read)
             entries += _mean_count(_by_kv_head(layer.last_read, layer.kv_heads))
-    return Sizes(
-        nbytes, values // sequences, stored / (storing or 1), read / (attending or 1), entries / (attending or 1)
-    )
+    storing = storing or 1  # a model with only DeltaNet layers has none of either
+    attending = attending or 1
+    return Sizes(nbytes, values // sequences, stored / storing, read / attending, entries / attending)
 
 
 def _by_kv_head(mask: Tensor, kv_heads: int) -> Tensor:

@@ -55,6 +55,11 @@ class LayerConfig:
     n_experts: int
 
     @property
+    def owner(self) -> int:
+        """The layer that stores the keys and values which this one reads. Usually that is this layer itself."""
+        return self.index if self.reads_from is None else self.reads_from
+
+    @property
     def stores_tokens(self) -> bool:
         return self.kind != "deltanet" and self.reads_from is None
 

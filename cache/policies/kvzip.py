@@ -122,7 +122,7 @@ def _piece_length(config: Config, seen: int) -> int:
 def _for_replay(layer: LayerConfig, caches: Sequence[Any]) -> Any:
     if layer.kind == "deltanet":
         return caches[layer.index].fork()
-    return ReplayLayer(caches[layer.index if layer.reads_from is None else layer.reads_from])
+    return ReplayLayer(caches[layer.owner])
 
 
 @dataclass

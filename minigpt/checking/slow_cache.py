@@ -140,8 +140,7 @@ class SlowLayer:
         self.exact.append(new)
         exact = _join(self.exact)
         codec = choice.codec
-        owner = self.index if self.layer.reads_from is None else self.layer.reads_from
-        if codec is None or owner not in self.cache.like.config.compressible_layers:
+        if codec is None or self.layer.owner not in self.cache.like.config.compressible_layers:
             return exact
 
         def as_in_the_fast_run(ours: Tensor, theirs: Tensor) -> Tensor:

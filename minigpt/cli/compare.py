@@ -87,7 +87,7 @@ def _losses(options: CompareOptions) -> None:
         spread = f"{min(row.val_losses):.3f} to {max(row.val_losses):.3f}"
         table.append([row.variant, f"{row.parameters:,}", size, f"{row.val_loss:.3f}", spread])
     print_table(["variant", "parameters", "cache bytes per token", "validation loss", "range over seeds"], table)
-    print("A cache's bytes are measured with the context full, and divided by its tokens.")
+    print("Cache bytes per token are the bytes of a full context, divided by its number of tokens.")
     print(one_line(f"A difference smaller than the range over seeds may be due to chance. The plot is in {plot}."))
 
 
@@ -126,4 +126,6 @@ def _sizes(options: CompareOptions) -> None:
 def _design(config: Config) -> str:
     """Its attention, and whatever else changes the size of its cache."""
     kinds = [kind for kind in ("local", "deltanet") if any(layer.kind == kind for layer in config.layers)]
-    return ", ".join([config.attention, *kinds, *["shared"] * bool(config.share_kv)])
+    if config.share_kv:
+        kinds.append("shared")
+    return ", ".join([config.attention, *kinds])

@@ -67,7 +67,7 @@ def convert_layer(
     `query` is (H, D, C + 1), `key` is (G, D, C + 1), `value` is (G, Dv, C + 1) and `output` is (H, C, Dv).
     """
     group_size = len(query) // len(key)
-    rope_key = key[0, :0]
+    rope_key = key[0, :0]  # with learned positions there is no rotary part, so these two stay empty
     rope_query = query[:, :0]
     if config.rope_dim:
         shares = _leading_mixture(key, moments)  # (G, D, 1)

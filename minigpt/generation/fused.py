@@ -68,9 +68,8 @@ def can_fuse(block: Any) -> bool:
         if type(module) not in KNOWN_MODULES or module._forward_hooks or module._forward_pre_hooks:
             return False
     config = block.self_attn.config
-    is_llama = (
-        config.rope_dim == config.head_dim and config.value_dim == config.head_dim and block.mlp.activation == "swiglu"
-    )
+    has_plain_heads = config.rope_dim == config.value_dim == config.head_dim
+    is_llama = has_plain_heads and block.mlp.activation == "swiglu"
     return is_llama and not (block.training and block.dropout)
 
 

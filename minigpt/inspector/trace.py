@@ -88,9 +88,8 @@ class Trace:
 
     def _figures(self, step: GenerationStep, cells: int) -> dict[str, Any]:
         drift = self.drift(step)
-        segments = [
-            each and (each.start, each.stop, each.step) for _, each in sorted(self.recorder.segments.items())
-        ] or [None]
+        edges = [each for _, each in sorted(self.recorder.segments.items())] or [None]  # if no layer attends
+        segments = [each and (each.start, each.stop, each.step) for each in edges]
         return step.figures() | {
             "cells": cells,
             "policy_bytes": sum(layer.nbytes - layer.store.nbytes for layer in self.cache.layers if layer.attends),

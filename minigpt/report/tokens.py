@@ -99,11 +99,12 @@ def draft_summary(records: Sequence[dict[str, Any]]) -> str:
 
 def size_summary(result: dict[str, Any]) -> str:
     by_kind = [f"{kind} {format_bytes(size)}" for kind, size in result["cache_bytes_by_kind"].items()]
+    second_line = f"\nBy kind of layer: {', '.join(by_kind)}." if len(by_kind) > 1 else ""
     return (
         f"Cache: {format_bytes(result['cache_bytes'])} now, {format_bytes(result['peak_cache_bytes'])} at its "
         f"peak; {result['cache_bytes'] / result['mha_cache_bytes']:.1%} of a full MHA cache "
-        f"({format_bytes(result['mha_cache_bytes'])})."
-    ) + (f"\nBy kind of layer: {', '.join(by_kind)}." if len(by_kind) > 1 else "")
+        f"({format_bytes(result['mha_cache_bytes'])}).{second_line}"
+    )
 
 
 def speed_summary(result: dict[str, Any]) -> str:
