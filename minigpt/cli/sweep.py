@@ -41,7 +41,8 @@ class SweepOptions(DataOptions):
       --data PATH        Running prose, from which the passages are drawn.
       --caches NAME ...  Policies or codecs, each with any options after commas.
       --budgets N ...    Tokens, or shares of the context such as 0.25.
-      --tasks NAME ...   needle, multikey, multivalue, perplexity, kl, or a JSON Lines file.
+      --tasks NAME ...   needle, multikey, multivalue, perplexity, kl, decode, or a JSON Lines file.
+      --baseline NAME    The method that the others are compared with, sample by sample. Default: full.
       --out FOLDER       Where the table, the JSON and the plots go. Run the command again to resume.
     """
 
@@ -51,12 +52,14 @@ class SweepOptions(DataOptions):
     budgets: tuple[str, ...] = ("0.125", "0.25")
     """How many tokens each method keeps or reads. A number below 1 is a share of the context."""
     tasks: tuple[str, ...] = ("needle", "perplexity", "kl")
-    """Any of needle, multikey, multivalue, perplexity and kl, or a JSON Lines file whose records have a context, a
-    question and answers."""
+    """Any of needle, multikey, multivalue, perplexity, kl and decode, or a JSON Lines file whose records have a
+    context, a question and answers."""
+    baseline: str = "full"
+    """The method from which each row's paired difference is taken, at the same budget. Write it as in --caches."""
     length: int | None = None
     """The tokens in a sample, including its question and answer. Default: 384, or the model's context if less."""
     samples: int | None = None
-    """How many samples each task has. Default: 20 for needles, 6 for perplexity and kl, and all of a file."""
+    """How many samples each task has. Default: 20 for needles, 6 for perplexity, kl and decode, and all of a file."""
     question: Literal["after", "before"] = "after"
     """Whether the question comes after the context is compressed, or before, so that a method can look at it."""
     seed: int = 0
@@ -91,6 +94,7 @@ def main(args: Sequence[str], prog: str) -> None:
         seed=options.seed,
         out=options.out,
         progress=True,
+        baseline=options.baseline,
     )
     if options.json:
         print_json(result.as_json())

@@ -2,23 +2,24 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import mean
 from typing import Literal
 
+from minigpt.cache.cache import Cache
 from minigpt.cache.formula import cache_bytes
 from minigpt.cache.identity import fingerprint
+from minigpt.cache.scored import Scored
 from minigpt.data.sources import python_reference
 from minigpt.data.tokenizer import Tokenizer
 from minigpt.errors import require, require_choice, require_integer, require_seed
-from minigpt.lab import intervals
 from minigpt.lab.entrants import FULL, Entrant, Method, entrants_of
 from minigpt.lab.journal import Journal, key_of
+from minigpt.lab.ranking import rows_of
 from minigpt.lab.tasks import NEEDLE_TASKS, TEXT_TASKS, Sample, SampleMaker
-from minigpt.lab.trials import Trial, perplexity_of, run_trials
+from minigpt.lab.trials import Trial, run_trials
 from minigpt.model import Model
-from minigpt.report.sweep import Row, SweepResult
+from minigpt.report.sweep import EVICT_EVERY, SweepResult
 from minigpt.report.terminal import with_progress
 
 log = logging.getLogger(__name__)
@@ -43,11 +44,13 @@ def sweep(
     seed: int = 0,
     out: str | Path | None = None,
     progress: bool = False,
+    baseline: str = "full",
 ) -> SweepResult:
     """Compare `caches` with the full cache and with random eviction. docs/sweep.md describes the tasks.
 
     A cache is a name, such as "snapkv,allocation=adaptive", or an instance of a policy or a codec. A budget below 1
     is a share of the context. `question` says whether it comes after the context is compressed, or before.
+    Each row has its paired difference from the method that the table calls `baseline`, which is run if it is missing.
     With `out`, the results are written to that folder, and trials that it already holds are not run again.
     """
     length = min(DEFAULT_LENGTH, model.config.max_seq_len) if length is None else length
@@ -55,21 +58,26 @@ def sweep(
     require(text is None or isinstance(text, str), "text must be the text itself; read your file first.")
     maker = SampleMaker(tokenizer, tokenizer.spellable(python_reference()) if text is None else text, length, seed)
     samples_of = {str(task): _samples(maker, str(task), samples, model) for task in tasks}
-    contexts = [len(sample.context) for each in samples_of.values() for sample in each]
-    entrants = entrants_of(model, caches, _in_tokens(budgets, contexts))
+    contexts = [_compressed_tokens(sample) for each in samples_of.values() for sample in each]
+    in_tokens = _in_tokens(budgets, contexts)
+    entrants = entrants_of(model, caches, in_tokens)
+    if baseline not in [entrant.name for entrant in entrants]:
+        require(isinstance(baseline, str), "baseline is not a name; give a method's name, as the table shows it.")
+        entrants += [entrant for entrant in entrants_of(model, [baseline], in_tokens) if entrant.name == baseline]
 
     runner = _Runner(model, tokenizer, entrants, Journal(None if out is None else Path(out).expanduser()), question)
     # perplexity and kl have the same samples, which run once.
-    distinct = {repr(sample): (task, sample) for task, each in samples_of.items() for sample in each}
+    distinct = {}
+    for task, of_task in samples_of.items():
+        distinct |= {repr(sample): (task, number, sample) for number, sample in enumerate(of_task)}
     trials = {name: runner.run(*distinct[name]) for name in with_progress(list(distinct), "Samples", progress, 20)}
     if runner.reused:
         log.info("Took %d finished trials from %s.", runner.reused, runner.journal.path)
 
     rows = []
     for task, of_task in samples_of.items():
-        for index, entrant in enumerate(entrants):
-            rows.append(_row(task, entrant, of_task, [trials[repr(sample)][index] for sample in of_task]))
-    result = SweepResult(model.name or "model", length, question, seed, rows)
+        rows += rows_of(task, entrants, baseline, of_task, [trials[repr(sample)] for sample in of_task])
+    result = SweepResult(model.name or "model", length, question, seed, rows, baseline)
     if out is not None:
         result.save(Path(out).expanduser())
     return result
@@ -94,38 +102,55 @@ class _Runner:
             config.mla_decode,
         ]
 
-    def run(self, task: str, sample: Sample) -> list[Trial]:
+    def run(self, task: str, number: int, sample: Sample) -> list[Trial]:
         """One trial for each entrant."""
         question = self.question if sample.references else None
         keys = [each and key_of(self.model_identity, asdict(sample), question, each) for each in self.identities]
         trials = {index: self.journal.trials[key] for index, key in enumerate(keys) if key in self.journal.trials}
         self.reused += len(trials)
+        about_sample = {"task": task, "sample": number, "sample_hash": key_of(asdict(sample)), "question": question}
 
         missing = [index for index in range(len(keys)) if index not in trials]
-        full_bytes = int(cache_bytes(self.model.config, len(sample.context), self.model.dtype.itemsize))
+        full_bytes = int(cache_bytes(self.model.config, _compressed_tokens(sample), self.model.dtype.itemsize))
         at_once = max(1, BYTES_AT_ONCE // full_bytes)
         for start in range(0, len(missing), at_once):
             group = sorted({self.entrants.index(FULL), *missing[start : start + at_once]})
-            caches = [self.entrants[index].new_cache(self.model) for index in group]
+            caches = [self._new_cache(self.entrants[index], sample) for index in group]
             results = run_trials(self.model, self.tokenizer, sample, caches, sees_question=question == "before")
             for index, trial in zip(group, results, strict=True):
                 key = keys[index]
                 if index not in trials and key:
                     entrant = self.entrants[index]
-                    self.journal.add(key, trial, task=task, cache=entrant.name, budget=entrant.budget)
+                    self.journal.add(key, trial, **about_sample, cache=entrant.name, budget=entrant.budget)
                 trials.setdefault(index, trial)
         return [trials[index] for index in range(len(keys))]
+
+    def _new_cache(self, entrant: Entrant, sample: Sample) -> Cache:
+        """A method that evicts only after the prompt would keep all of a decoded text, so we make it go on evicting."""
+        cache = entrant.new_cache(self.model)
+        policy = getattr(cache.policy, "inner", cache.policy)  # CritiPrefill wraps the policy that evicts
+        stops_evicting = isinstance(policy, Scored) and policy.evict != "always" and "evict" not in entrant.options
+        if not (sample.is_mostly_decoded and stops_evicting):
+            return cache
+        if isinstance(entrant.policy, str):
+            return self.model.new_cache(entrant.policy, **entrant.options | {"every": EVICT_EVERY})
+        return self.model.new_cache(replace(policy, evict="always", every=EVICT_EVERY))
 
 
 def _samples(maker: SampleMaker, task: str, count: int | None, model: Model) -> list[Sample]:
     if task in TEXT_TASKS:
-        return [maker.of_text(number) for number in range(count or DEFAULT_PASSAGES)]
+        return [maker.of_text(number, task == "decode") for number in range(count or DEFAULT_PASSAGES)]
     if task in NEEDLE_TASKS:
         return [maker.with_needles(task, number) for number in range(count or DEFAULT_NEEDLES)]
     path = Path(task).expanduser()
     known = ", ".join([*NEEDLE_TASKS, *TEXT_TASKS])
     require(path.is_file(), f"{task} is neither a task nor a file; choose from {known}, or name a JSON Lines file.")
     return maker.from_file(path, count, model.config.max_seq_len)
+
+
+def _compressed_tokens(sample: Sample) -> int:
+    """How many tokens a method must fit into its budget."""
+    return len(sample.context + sample.following) if sample.is_mostly_decoded else len(sample.context)
 
 
 def _in_tokens(budgets: Sequence[float], contexts: list[int]) -> list[int]:
@@ -135,19 +160,6 @@ def _in_tokens(budgets: Sequence[float], contexts: list[int]) -> list[int]:
         if budget >= max(contexts):
             log.warning("A budget of %d holds every context, so nothing was dropped from them; lower it.", budget)
     return in_tokens
-
-
-def _row(task: str, entrant: Entrant, samples: list[Sample], trials: list[Trial]) -> Row:
-    if task == "perplexity":
-        in_nats = intervals.of_passages([trial.losses for trial in trials])
-        estimate = intervals.Estimate(*map(perplexity_of, in_nats))
-    elif task == "kl":
-        estimate = intervals.of_passages([trial.divergences for trial in trials])
-    else:
-        estimate = intervals.of_shares([each.score(trial.answer) for each, trial in zip(samples, trials, strict=True)])
-    cache_bytes = round(mean(trial.cache_bytes for trial in trials))
-    tokens_read = mean(trial.tokens_read for trial in trials)
-    return Row(entrant.name, entrant.budget, task, *estimate, cache_bytes, tokens_read, len(trials))
 
 
 def _check_settings(

@@ -18,9 +18,10 @@ from minigpt.data.tokenizer import Tokenizer
 from minigpt.errors import InputError, require
 
 NEEDLE_TASKS = {"needle": (1, 1), "multikey": (4, 1), "multivalue": (1, 4)}  # keys, and values for each key
-TEXT_TASKS = ("perplexity", "kl")
+TEXT_TASKS = ("perplexity", "kl", "decode")
 
 SCORED_TOKENS = 32  # after each context of a text task
+DECODE_PROMPT = 16  # tokens; the task decode feeds all the others one at a time
 TOKENS_PER_VALUE = 12  # that an answer may take
 ANSWER_TOKENS = 32  # for a question from a file
 CHARACTERS_PER_TOKEN = 16  # a generous estimate
@@ -39,6 +40,10 @@ class Sample:
     references: tuple[str, ...] = ()  # what the answer should contain; none in a text task
     needs_all: bool = True  # if False, any one reference is a right answer
     answer_tokens: int = 0
+
+    @property
+    def is_mostly_decoded(self) -> bool:
+        return not self.references and len(self.following) > len(self.context)
 
     def score(self, answer: str) -> float:
         """The share of the references that occur in the answer, ignoring case."""
@@ -67,9 +72,12 @@ class SampleMaker:
             before, _, self.before_answer = rendered.partition(chat.MARK)
             (self.opening,) = tokenizer.encode_pieces([before])
 
-    def of_text(self, number: int) -> Sample:
+    def of_text(self, number: int, is_mostly_decoded: bool = False) -> Sample:
         start = self.tokenizer.start_ids
         ids = start + self._passage(self.length - len(start), self._random("text", number))
+        if is_mostly_decoded:
+            prompt = min(DECODE_PROMPT, self.length // 4)
+            return Sample(ids[:prompt], ids[prompt:])
         following = min(SCORED_TOKENS + 1, self.length // 2)  # the first of them is fed, and not scored
         return Sample(ids[:-following], ids[-following:])
 

@@ -48,9 +48,12 @@ def run_trials(
     if not sample.references:
         logits = prefill_all(model, sample.context, caches)
         trials = score_text(model, sample.following, logits, caches)
-        for trial in trials:  # the first token was predicted by the prefill, before any method had evicted
-            del trial.losses[0]
+        for trial, cache in zip(trials, caches, strict=True):
+            del trial.losses[0]  # the first token was predicted by the prefill, before any method had evicted
             del trial.divergences[0]
+            if sample.is_mostly_decoded:  # at the first step, every cache held just the short prompt
+                trial.cache_bytes = cache.peak_nbytes
+                trial.tokens_read = cache.tokens_read
         return trials
 
     if sees_question:

@@ -14,7 +14,9 @@ from minigpt.report.terminal import finite, format_table, one_line
 from minigpt.system.files import write_json, write_text
 
 Against = Literal["cache_bytes", "tokens_read"]
-LOWER_IS_BETTER = {"perplexity": "perplexity", "kl": "KL from the full cache, nats per token"}
+KL = "KL from the full cache, nats per token"
+LOWER_IS_BETTER = {"perplexity": "perplexity", "kl": KL, "decode": KL}
+EVICT_EVERY = 16  # in the task decode, for the methods that would evict only after the prompt
 BASELINES = {"full": ("black", "*"), "random": ("grey", "x")}
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c564b", "#d55e00", "#6a3d9a", "#a6a600")
 MARKERS = "osD^vP<>"
@@ -31,6 +33,10 @@ class Row:
     cache_bytes: int  # this and `tokens_read` are means over the samples, at the first step that is scored
     tokens_read: float
     samples: int
+    difference: float  # this score minus the baseline's
+    difference_low: float  # this and `difference_high` are the ends of its paired 95% confidence interval
+    difference_high: float
+    tied_with: list[tuple[str, int | None]]  # each cache and budget that a paired comparison can't tell from this one
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class SweepResult:
     question: str
     seed: int
     rows: list[Row]
+    baseline: str = "full"
 
     def __repr__(self) -> str:
         """A table for each task, with the full cache first, and then each budget's methods from best to worst."""
@@ -47,12 +54,19 @@ class SweepResult:
         for task, rows in self._by_task().items():
             sign = 1 if task in LOWER_IS_BETTER else -1
             ranking = sorted(rows, key=lambda row: (row.cache != "full", -(row.budget or 0), sign * row.score))
-            header = ["cache", "budget", "score", "95% interval", "stored", "tokens read"]
-            table = format_table(header, map(_cells, ranking), for_a_file=True)
+            header = ["cache", "budget", "score (95% interval)", "difference", "tied with", "stored", "tokens read"]
+            table = format_table(header, [_cells(row, ranking) for row in ranking], for_a_file=True)
             tables.append(f"{one_line(self._title(task))}, samples: {rows[0].samples}\n{table}")
             if task not in LOWER_IS_BETTER and rows[0].score == 0:
                 tables[-1] += "The full cache scores 0, so this task can't rank the methods on this model.\n"
-        return "\n".join(tables)
+            if task == "decode":
+                tables[-1] += f"Methods that by default evict only after the prompt ran with every={EVICT_EVERY}.\n"
+        legend = (
+            f"difference: the score minus that of {one_line(self.baseline)}, with its paired 95% interval.\n"
+            "tied with: the rows that these samples can't tell from this one, so their order may be luck.\n"
+            "Rows with two different budgets are not tested against each other.\n"
+        )
+        return "\n".join([*tables, legend])
 
     def plot(self, against: Against = "cache_bytes") -> Figure:
         """A panel for each task, with a line through each method's budgets."""
@@ -88,11 +102,22 @@ class SweepResult:
         return f"{Path(task).name} (question {self.question} compression)"
 
 
-def _cells(row: Row) -> list[object]:
-    style = {"perplexity": ".2f", "kl": ".4f"}.get(row.task, ".0%")
-    interval = f"{row.low:{style}} to {row.high:{style}}"
+def _cells(row: Row, ranking: list[Row]) -> list[object]:
+    style = {"perplexity": ".2f", "kl": ".4f", "decode": ".4f"}.get(row.task, ".0%")
+    name = f"{ranking.index(row) + 1:>{len(str(len(ranking)))}}. {row.cache}"
+    score = f"{row.score:{style}} ({row.low:{style}} to {row.high:{style}})"
+    difference = f"{row.difference:+{style}} ({row.difference_low:+{style}} to {row.difference_high:+{style}})"
+    is_baseline = row.difference_low == row.difference_high == 0  # or a method that gives just the same
+    ties = [number for number, other in enumerate(ranking, 1) if (other.cache, other.budget) in row.tied_with]
     sizes = [format_bytes(row.cache_bytes), f"{row.tokens_read:,.0f}"]
-    return [row.cache, row.budget or "", f"{row.score:{style}}", interval, *sizes]
+    return [name, row.budget or "", score, "0" if is_baseline else difference, _as_ranges(ties) or "none", *sizes]
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    """[2, 3, 4, 7] -> "2-4, 7"."""
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
 
 
 def _draw(axes: Axes, rows: list[Row], against: Against) -> None:
