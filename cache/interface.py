@@ -88,7 +88,8 @@ def check_call(ids: Tensor, cache: ModelCache | None, vocab_size: int) -> None:
         raise InputError(f"ids must be an integer tensor of shape (batch, tokens); got {got}. Try torch.tensor([ids]).")
     if ids.ndim != 2 or ids.numel() == 0:
         raise InputError(f"ids must have shape (batch, tokens), with at least one token; got {tuple(ids.shape)}.")
-    if ids.is_cpu:  # on a GPU, looking would make the CPU wait
+    # On a GPU, looking would make the CPU wait. Under torch.compile, it would break the graph.
+    if ids.is_cpu and not torch.compiler.is_compiling():
         lowest, highest = map(int, ids.aminmax())
         if lowest < 0 or highest >= vocab_size:
             raise InputError(f"A token id is outside 0 to {vocab_size - 1}; use the model's own tokenizer.")

@@ -28,13 +28,17 @@ def attend_on_cuda(
     if group > 1 and not can_use_flash:
         key = key.repeat_interleave(group, dim=1)
         value = value.repeat_interleave(group, dim=1)
+    is_grouped = key.size(1) < query.size(1)
+    if torch.compiler.is_compiling():  # it can't trace the rest, and lays out the kernel's inputs itself
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=is_grouped
+        )
 
     # On an H100, cuDNN's kernel builds a graph for each new length (pytorch/pytorch#155958). Only training repeats one.
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(was_enabled and query.requires_grad)
     try:
         q, k, v = aligned(query), aligned(key), aligned(value)
-        is_grouped = k.size(1) < q.size(1)
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=is_grouped)
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)

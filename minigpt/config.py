@@ -70,6 +70,7 @@ class Config(Shape):
         object.__setattr__(self, "eos_token_ids", tuple(self.eos_token_ids))
         self._fill_layers()
         self._fill_experts()
+        _ = self.ropes  # cached now, with `layers`: Python 3.11 caches under a lock, which torch.compile can't trace
 
     def layer(self, index: int) -> LayerConfig:
         kinds = self._kinds()
