@@ -78,6 +78,11 @@ class Location:
         if self.commit_on_hub:
             self._download([*names, *shards], self.revision, show_progress=False)  # this moves the name
 
+    def fetch_tokenizer(self) -> None:
+        """Download the tokenizer alone, from the same commit as the config."""
+        if not self.is_local:
+            self._download([*TOKENIZER_FILES, SPECIAL_TOKENS], self.folder.name, show_progress=False)
+
     def _ask_for_commit(self) -> str | None:
         from huggingface_hub import HfApi
 

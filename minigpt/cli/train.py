@@ -26,7 +26,7 @@ class TrainOptions:
       minigpt train --out runs/book --resume
 
     Common flags:
-      --data PATH ...    The text, JSON or CSV files, or the folders, to train on.
+      --data PATH ...    The text, JSON, CSV, Parquet or .bin files, or the folders, to train on.
       --out FOLDER       Where the model and its checkpoints are saved.
       --attention KIND   mha (multi-head), gqa (grouped-query), mqa (multi-query) or mla (multi-head latent).
       --steps N          How many optimiser steps to take.
@@ -37,8 +37,8 @@ class TrainOptions:
     out: str = "runs/default"
     """The folder for the run's checkpoint and logs. Default: runs/ followed by the preset's name."""
     preset: str = "default"
-    """A named set of defaults for the other flags: default, small, nanogpt-cpu, speedrun, zoo, passkey or finetune.
-    --init selects finetune."""
+    """A named set of defaults for the other flags: default, small, nanogpt-cpu, gpt2, speedrun, zoo, passkey or
+    finetune. --init selects finetune."""
     resume: bool = False
     """Continue the run in --out from its last checkpoint, with its saved settings."""
     overwrite: bool = False
@@ -49,6 +49,10 @@ class TrainOptions:
     """The device to train on: auto, cpu, cuda or mps."""
     backend: Backend = "sdpa"
     """The implementation of attention to use."""
+    compile: bool = False
+    """Compile the model with torch.compile. The first step is then slow, and a CPU needs a C++ compiler."""
+    tensorboard: bool = False
+    """Also log the losses and the speed for TensorBoard, in the folder `tensorboard` inside --out."""
     json: bool = False
     """Print the result as one JSON object, instead of text."""
     shape: Shape = field(default_factory=Shape)
@@ -65,6 +69,8 @@ class TrainOptions:
             overwrite=self.overwrite,
             device=self.device,
             backend=self.backend,
+            compile=self.compile,
+            tensorboard=self.tensorboard,
         )
 
 
@@ -75,10 +81,12 @@ def parse_options(args: Sequence[str], prog: str | None = None) -> TrainOptions:
     early.add_argument("--out", nargs="?")
     early.add_argument("--resume", nargs="?", const="")
     early.add_argument("--data", nargs="*", action="extend")
+    early.add_argument("--val-data", nargs="*", action="extend")
     first, rest = early.parse_known_args(args)
     preset = first.preset or ("finetune" if "init" in flags_in(rest) else "default")
     require_choice("preset", preset, PRESETS)
     require(first.data != [], "--data has no value; give files, folders or `shakespeare`.")
+    require(first.val_data != [], "--val-data has no value; give files or folders.")
     require(first.out != "", "--out is empty; name a folder.")
     out = first.out or first.resume or f"runs/{preset}"
     resume = first.resume is not None
@@ -90,6 +98,8 @@ def parse_options(args: Sequence[str], prog: str | None = None) -> TrainOptions:
             shape = saved_shape
     if first.data:
         recipe = replace(recipe, data=tuple(_absolute(name) for name in first.data))
+    if first.val_data:
+        recipe = replace(recipe, val_data=tuple(_absolute(name) for name in first.val_data))
     defaults = TrainOptions(out, preset, resume, shape=shape, recipe=recipe)
     options = parse(TrainOptions, rest, prog, defaults)
 
@@ -106,8 +116,8 @@ def unused_flags(shape: Shape, recipe: Recipe) -> dict[str, str]:
         unused["rope_base"] = "a model with learned positions does not use RoPE"
     if shape.layer_pattern and "local" not in " ".join(shape.layer_pattern):
         unused["sliding_window"] = "it applies to local layers, and --layer-pattern has none"
-    if recipe.tokenizer == "char":
-        unused["vocab_size"] = "with --tokenizer char, the vocabulary is the text's characters"
+    if recipe.tokenizer != "bpe":
+        unused["vocab_size"] = f"it applies to --tokenizer bpe, and not to --tokenizer {recipe.tokenizer}"
     if recipe.optimizer == "adamw":
         unused |= dict.fromkeys(["embedding_rate", "head_rate"], "--optimizer adamw uses only --learning-rate")
     if not recipe.init:

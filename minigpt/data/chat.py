@@ -33,6 +33,10 @@ class Conversation(NamedTuple):
     variables: Mapping[str, object] = {}  # for the template, such as "tools"
 
 
+class Completion(Conversation):
+    """A prompt and its completion, as a user's message and the assistant's. They are joined without a template."""
+
+
 class Turn(NamedTuple):
     """Where an assistant's turn lies in a rendered chat, in characters."""
 

@@ -5,6 +5,8 @@ means that they count towards the loss. The model thus learns to answer, and not
 
     tokens   <user> Hi <end> <assistant> Hello <end> <padding>
     scored   no     no no    no          yes   yes   no
+
+A prompt with its completion is the same thing without a template: only the completion is scored.
 """
 
 import hashlib
@@ -17,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from minigpt.data.chat import Conversation
+from minigpt.data.chat import Completion, Conversation
 from minigpt.data.corpus import IGNORED, TRAIN_SHARE, Batch, Corpus
 from minigpt.data.tokenizer import Tokenizer
 from minigpt.errors import require
@@ -34,24 +36,24 @@ class Example(NamedTuple):
 
 
 class ChatCorpus(Corpus):
-    def __init__(self, conversations: Iterable[Conversation], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        conversations: Iterable[Conversation],
+        tokenizer: Tokenizer,
+        held_out: Iterable[Conversation] | None = None,
+    ) -> None:
         # The text is hashed, and not the ids, because some templates write today's date.
         digest = hashlib.sha256(f"{tokenizer.chat_template} {tokenizer.backend.to_str()}".encode())
-        examples: list[Example] = []
         self.question = ""  # the first thing that a user says, for the sample at the end of a run
-        for group in groups(conversations, ENCODE_BATCH):
-            content = [each if each.variables else each.messages for each in group]
-            digest.update(json.dumps(content, sort_keys=True).encode())
-            questions = (turn["content"] for each in group for turn in each.messages if turn["role"] == "user")
-            self.question = self.question or next(questions, "")
-            for ids, is_assistant in tokenizer.encode_conversations(group):
-                is_scored = np.array(is_assistant, bool)
-                is_scored[:1] = False  # nothing comes before the first token, so it is never a target
-                examples.append(Example(np.array(ids, np.int32), is_scored))
-        examples = _with_answers(examples)
-
-        self.is_split = len(examples) >= FEWEST_TO_SPLIT
-        boundary = int(len(examples) * TRAIN_SHARE)
+        self.is_chat = False  # whether any conversation goes through the template
+        examples = self._encode(conversations, tokenizer, digest)
+        if held_out is None:
+            self.is_split = len(examples) >= FEWEST_TO_SPLIT
+            boundary = int(len(examples) * TRAIN_SHARE)
+        else:
+            self.is_split = True
+            boundary = len(examples)
+            examples += self._encode(held_out, tokenizer, digest)
         self.train_examples = examples[:boundary] if self.is_split else examples
         self.validation_examples = examples[boundary:] if self.is_split else examples
         self._usable: dict[int, list[Example]] = {}  # for each seq_len, the training examples with a scored token
@@ -60,6 +62,22 @@ class ChatCorpus(Corpus):
         answers = np.concatenate([example.ids[example.is_scored] for example in self.validation_examples])
         answer_bytes = len(tokenizer.decode(answers.tolist()).encode())
         super().__init__(tokenizer, train, answers, answer_bytes, fingerprint=digest.hexdigest()[:32])
+
+    def _encode(
+        self, conversations: Iterable[Conversation], tokenizer: Tokenizer, digest: "hashlib._Hash"
+    ) -> list[Example]:
+        examples = []
+        for group in groups(conversations, ENCODE_BATCH):
+            content = [each if each.variables else each.messages for each in group]
+            digest.update(json.dumps(content, sort_keys=True).encode())
+            questions = (turn["content"] for each in group for turn in each.messages if turn["role"] == "user")
+            self.question = self.question or next(questions, "")
+            self.is_chat = self.is_chat or not all(isinstance(each, Completion) for each in group)
+            for ids, is_assistant in tokenizer.encode_conversations(group):
+                is_scored = np.array(is_assistant, bool)
+                is_scored[:1] = False  # nothing comes before the first token, so it is never a target
+                examples.append(Example(np.array(ids, np.int32), is_scored))
+        return _with_answers(examples)
 
     @property
     def answer_ends(self) -> tuple[int, ...]:
@@ -100,6 +118,8 @@ class ChatCorpus(Corpus):
             yield _padded(group, seq_len)
 
     def sample_prompt(self, seq_len: int) -> str:
+        if not self.is_chat:  # a prompt's last space or line break may be what the completion follows
+            return self.question or super().sample_prompt(seq_len)
         return " ".join(self.question.split())[:200] or "Hello"
 
 

@@ -6,19 +6,20 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import tokenizers
 import torch
 from filelock import FileLock
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from minigpt.data.pieces import encode_batch, recut
 from minigpt.data.sources import Piece
 from minigpt.data.spelling import SpellablePieces
 from minigpt.data.text import BLOCK
-from minigpt.data.tokenizer import END_OF_TEXT, Tokenizer
+from minigpt.data.tokenizer import Tokenizer
 from minigpt.errors import require
 from minigpt.system.files import atomic_file, write_text
 from minigpt.system.machine import cache_folder
@@ -48,7 +49,7 @@ class Corpus:
             require(
                 len(tokens) > seq_len,
                 f"The {split} split has {len(tokens)} tokens and needs at least {seq_len + 1}; use more text "
-                "(the last 10% is the validation split), or lower --max-seq-len.",
+                "(without --val-data, the last 10% is the validation split), or lower --max-seq-len.",
             )
 
     def batch(self, rng: np.random.Generator, size: int, seq_len: int) -> Batch:
@@ -84,16 +85,53 @@ def _windows(tokens: np.ndarray[Any, Any], starts: np.ndarray[Any, Any], length:
 
 def prepare(
     source: Iterable[Piece],
-    tokenizer: Tokenizer | Literal["bpe", "char"] = "bpe",
+    tokenizer: Tokenizer | str = "bpe",
     *,
+    held_out: Iterable[Piece] | None = None,
     vocab_size: int = 1024,
     end_of_text: int | None = None,
 ) -> Corpus:
-    """Tokenise a source. `tokenizer` is an existing tokenizer, or the kind of tokenizer to train on the text.
+    """Tokenise a source. `tokenizer` is an existing tokenizer, or the kind to train on the text: bpe or char.
 
-    `end_of_text` is the token between documents. Default: the tokenizer's <|endoftext|>, or else a line break.
+    `held_out` is the validation split. Default: the end of the source.
+    `end_of_text` is the token between documents. Default: the tokenizer's own, or else a line break.
     """
     digest = hashlib.sha256()
+    source, characters = _survey(source, tokenizer, digest)
+    require(characters, "The data is empty, so the training split has 0 tokens; give a file with some text.")
+    if held_out is None:
+        boundary = int(characters * TRAIN_SHARE)
+        validation_span = (source, boundary, characters)
+    else:
+        boundary = characters
+        digest.update(b"\xfe")  # like \xff, it never occurs in UTF-8
+        held_out, held_out_characters = _survey(held_out, tokenizer, digest)
+        validation_span = (held_out, 0, held_out_characters)
+
+    folder = cache_folder("corpora") / digest.hexdigest()[:32]
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / ".lock"):  # with several processes, one tokenises and the others wait for its files
+        if tokenizer == "char":
+            tokenizer = _char_tokenizer(itertools.chain(source, held_out or ()))
+        elif not isinstance(tokenizer, Tokenizer):
+            tokenizer = _bpe_tokenizer(source, boundary, vocab_size, folder)
+        if end_of_text is None:
+            end_of_text = tokenizer.end_of_text
+        digest.update(f"{end_of_text} {tokenizer.backend.to_str()}".encode())
+        fingerprint = digest.hexdigest()[:32]
+
+        train_ids = _encode(_between(source, 0, boundary), tokenizer, end_of_text)
+        train = cached_ids(train_ids, tokenizer, folder / f"{fingerprint}-{EDITION}.train")
+        validation_ids = _encode(_between(*validation_span), tokenizer, end_of_text)
+        validation = cached_ids(validation_ids, tokenizer, folder / f"{fingerprint}-{EDITION}.validation")
+    validation_bytes = sum(len(piece.text.encode()) for piece in _between(*validation_span))
+    return Corpus(tokenizer, train, validation, validation_bytes, fingerprint)
+
+
+def _survey(
+    source: Iterable[Piece], tokenizer: Tokenizer | str, digest: "hashlib._Hash"
+) -> tuple[Iterable[Piece], int]:
+    """The text that the tokenizer can spell, and its number of characters. It is added to `digest`."""
     if isinstance(tokenizer, Tokenizer):
         source = SpellablePieces(source, tokenizer)
         digest.update("".join(map(chr, sorted(source.skipped))).encode())  # a resumed run must notice a new one too
@@ -103,28 +141,7 @@ def prepare(
             digest.update(b"\xff")  # this byte never occurs in UTF-8, so it can mark where a document starts
         digest.update(piece.text.encode())
         characters += len(piece.text)
-    require(characters, "The data is empty, so the training split has 0 tokens; give a file with some text.")
-    boundary = int(characters * TRAIN_SHARE)
-
-    folder = cache_folder("corpora") / digest.hexdigest()[:32]
-    folder.mkdir(exist_ok=True)
-    with FileLock(folder / ".lock"):  # with several processes, one tokenises and the others wait for its files
-        if not isinstance(tokenizer, Tokenizer):
-            is_char = tokenizer == "char"
-            tokenizer = _char_tokenizer(source) if is_char else _bpe_tokenizer(source, boundary, vocab_size, folder)
-        if end_of_text is None:
-            end_of_text = tokenizer.backend.token_to_id(END_OF_TEXT)
-        digest.update(f"{end_of_text} {tokenizer.backend.to_str()}".encode())
-        fingerprint = digest.hexdigest()[:32]
-
-        train_text = _between(source, 0, boundary)
-        train = _token_file(train_text, tokenizer, end_of_text, folder / f"{fingerprint}-{EDITION}.train")
-        validation_text = _between(source, boundary, characters)
-        validation = _token_file(
-            validation_text, tokenizer, end_of_text, folder / f"{fingerprint}-{EDITION}.validation"
-        )
-    validation_bytes = sum(len(piece.text.encode()) for piece in _between(source, boundary, characters))
-    return Corpus(tokenizer, train, validation, validation_bytes, fingerprint)
+    return source, characters
 
 
 def _between(source: Iterable[Piece], start: int, stop: int) -> Pieces:
@@ -160,12 +177,16 @@ def _bpe_tokenizer(source: Iterable[Piece], characters: int, vocab_size: int, fo
     return Tokenizer(tokenizers.Tokenizer.from_file(str(path)))
 
 
-def _token_file(pieces: Pieces, tokenizer: Tokenizer, end_of_text: int | None, path: Path) -> np.ndarray[Any, Any]:
-    """Write the pieces' token ids to `path`, unless an earlier run has done so, and memory-map the file."""
-    dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32
+def id_dtype(tokenizer: Tokenizer) -> np.dtype[Any]:
+    return np.dtype(np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32)
+
+
+def cached_ids(blocks: Iterable[ArrayLike], tokenizer: Tokenizer, path: Path) -> np.ndarray[Any, Any]:
+    """Write blocks of token ids to `path`, unless an earlier run has done so, and memory-map the file."""
+    dtype = id_dtype(tokenizer)
     if not _is_intact(path):
         with atomic_file(path) as partial, partial.open("wb") as file:
-            for ids in _encode(pieces, tokenizer, end_of_text):
+            for ids in blocks:
                 file.write(np.array(ids, dtype).data)
         _record_checksum(path)
     if path.stat().st_size == 0:  # an empty file can't be memory-mapped

@@ -5,9 +5,10 @@ What a record says about what is to be learnt is honoured, or else the record is
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
-from minigpt.data.chat import Conversation
+from minigpt.data.chat import Completion, Conversation
 from minigpt.errors import InputError, require
 
 FIELDS = ("system", "tools", "documents", "chat_template_kwargs")  # that a record may have beside its messages
@@ -36,6 +37,23 @@ def read_conversation(messages: list[dict[str, Any]], record: dict[str, Any], wh
             require(is_list_of_objects(values), f'{where} has "{name}" that are not JSON objects; correct them.')
             variables[name] = values
     return Conversation(turns, variables)
+
+
+def read_completion(record: dict[str, Any], where: str) -> Conversation:
+    """As in Hugging Face's TRL, a prompt and its completion are both text, or are both lists of messages."""
+    prompt: Any = record.get("prompt")
+    completion = record["completion"]
+    if isinstance(prompt, str) and isinstance(completion, str):
+        for name in FIELDS:
+            require(not record.get(name), f'{where} has "{name}", which needs a chat template; write it as "messages".')
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+        return Completion(read_conversation(messages, record, where).messages)
+    require(
+        is_list_of_objects(prompt) and is_list_of_objects(completion),
+        f'{where} has the "prompt" {prompt!r:.40} and the "completion" {completion!r:.40}; '
+        "give both as text, or both as lists of messages.",
+    )
+    return read_conversation([message | {"weight": 0} for message in prompt] + completion, record, where)
 
 
 def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
@@ -117,5 +135,5 @@ def is_list_of_objects(value: Any) -> bool:
     return isinstance(value, list) and len(value) > 0 and all(isinstance(item, dict) for item in value)
 
 
-def listed(fields: dict[str, Any]) -> str:
+def listed(fields: Collection[str]) -> str:
     return ", ".join(repr(name[:40]) for name in list(fields)[:12]) or "none"

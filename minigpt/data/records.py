@@ -1,4 +1,4 @@
-"""Files of records: JSON Lines, JSON arrays and CSV. Each record holds one document or one conversation."""
+"""Files of records: JSON Lines, JSON arrays, CSV and Parquet. Each record holds a document or a conversation."""
 
 import csv
 import itertools
@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 
 from minigpt.data.chat import Conversation
 from minigpt.data.json_records import Records, read_json_records
-from minigpt.data.messages import clean, is_list_of_objects, listed, read_conversation
+from minigpt.data.messages import FIELDS, clean, is_list_of_objects, listed, read_completion, read_conversation
+from minigpt.data.parquet import read_rows
 from minigpt.data.text import NotTextError, file_type, read_blocks
 from minigpt.errors import InputError, require
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
-RECORD_FILES = (*JSON_LINES, ".json", *TABLES)
+PARQUET = ".parquet"
+RECORD_FILES = (*JSON_LINES, ".json", *TABLES, PARQUET)
 MESSAGES = "messages"
+COMPLETION = "completion"
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20  # a spreadsheet may have a title and notes above its header
 LONGEST_CELL = 2**31 - 1
@@ -35,18 +38,17 @@ class Header(NamedTuple):
 def read_records(
     path: Path, field: str, encoding: str | None, on_both_fields: Callable[[str], None] | None = None
 ) -> Iterator[str | Conversation]:
-    """The text in each record's `field`, or else the conversation in its `messages`.
+    """The text in each record's `field`, or else its `messages`, or else its `prompt` and `completion`.
 
     `on_both_fields` is called with the place of each record whose `messages` are passed over for its `text`.
     """
-    is_table = file_type(path) in TABLES
-    records = _table_rows(path, field, encoding) if is_table else _json_records(path, encoding)
-    for index, (where, record) in enumerate(records):
+    for index, (where, record) in enumerate(_records(path, field, encoding)):
         if isinstance(record, str):
             yield clean(record, where)
             continue
         fields = record if isinstance(record, dict) else {}
-        name = MESSAGES if field == "text" and fields.get(field) is None and MESSAGES in fields else field
+        present = [name for name in _candidates(field) if name in fields] or [field]
+        name = next((name for name in present if fields.get(name) is not None), present[-1])
         if name not in fields:
             message = (
                 f"{where} has no text field {field!r}; name the right one with --text-field. Its fields are "
@@ -57,7 +59,13 @@ def read_records(
             raise InputError(message)
         if on_both_fields and name == "text" and fields.get(MESSAGES):
             on_both_fields(where)
-        yield _document(fields, name, where)
+        is_completion = name == COMPLETION and field != COMPLETION  # --text-field completion reads it as a document
+        yield read_completion(fields, where) if is_completion else _document(fields, name, where)
+
+
+def _candidates(field: str) -> list[str]:
+    """The fields that may hold a record's content, in order of preference."""
+    return [field, MESSAGES, COMPLETION] if field == "text" else [field]
 
 
 def _document(record: dict[str, Any], field: str, where: str) -> str | Conversation:
@@ -78,7 +86,11 @@ def _document(record: dict[str, Any], field: str, where: str) -> str | Conversat
     return read_conversation(value, record, where)
 
 
-def _json_records(path: Path, encoding: str | None) -> Records:
+def _records(path: Path, field: str, encoding: str | None) -> Records:
+    if file_type(path) == PARQUET:
+        return read_rows(path, _candidates(field), other_columns=("prompt", "weight", "functions", *FIELDS))
+    if file_type(path) in TABLES:
+        return _table_rows(path, field, encoding)
     return read_json_records(path, '{"text": "Hello"}', encoding, f"fix it, or leave it out. {PLAIN_TEXT}")
 
 
@@ -94,7 +106,7 @@ def _table_rows(path: Path, field: str, encoding: str | None) -> Records:
         strict=True,  # otherwise a quotation mark that is never closed would swallow the later rows
     )
     width = len(header.names)
-    column = field if field in header.names else MESSAGES
+    column = next(name for name in _candidates(field) if name in header.names)
     way_out = 'put each cell that holds a delimiter or a line break in "quotes", and double the quotes inside it'
     where = f"{path}, line {header.line + 1}"
     try:
@@ -113,12 +125,13 @@ def _table_rows(path: Path, field: str, encoding: str | None) -> Records:
 def _find_header(path: Path, field: str, encoding: str | None) -> Header:
     """The first line that names the column, in any case. Its delimiter is the one that makes the name a whole cell."""
     lines = list(itertools.islice(read_blocks(path, encoding, by_line=True), HEADER_LINES))
-    wanted = [field, MESSAGES] if field == "text" else [field]
     delimiters = "\t" + DELIMITERS if file_type(path) == ".tsv" else DELIMITERS
-    for (index, line), name, delimiter in itertools.product(enumerate(lines), wanted, delimiters):
+    for (index, line), name, delimiter in itertools.product(enumerate(lines), _candidates(field), delimiters):
         names = _cells(line, delimiter)
         if name not in names:
             names = [name if cell.casefold() == name.strip().casefold() else cell for cell in names]
+        if name == COMPLETION and field != COMPLETION:
+            names = [cell.casefold() for cell in names]  # so that "Prompt" is found too
         # A title is narrower than the table. Below a line as wide as this one, the name is merely a value.
         widest_above = max((_count_filled(_cells(above, delimiter)) for above in lines[:index]), default=0)
         if name in names and widest_above < max(2, _count_filled(names)):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minigpt.data.chat import Conversation
-from minigpt.data.records import JSON_LINES, RECORD_FILES, read_records
+from minigpt.data.records import JSON_LINES, PARQUET, RECORD_FILES, read_records
 from minigpt.data.text import BLOCK, NotTextError, file_type, read_blocks
 from minigpt.errors import InputError, require
 from minigpt.system.files import atomic_file, holds_a_run
@@ -23,6 +23,7 @@ SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/da
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 SHAKESPEARE_FILE = "tinyshakespeare.txt"
 LARGEST_DOWNLOAD = 1 << 24
+TOKEN_FILE = ".bin"
 
 # A tokenizer never joins a word to the space after it, so cutting the text there does not change its tokens.
 LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
@@ -59,7 +60,7 @@ class Source:
         for path in map(data_path, names):
             self.files += self._files_in(path) if path.is_dir() else [path]
         self._check_files(names)
-        if plain_text and any(map(self._has_records, self.files)):
+        if plain_text and any(file_type(path) in JSON_LINES for path in self.files):
             log.warning("--plain-text does not apply to .jsonl and .ndjson files, which are still read as records.")
 
     def __iter__(self) -> Iterator[Piece]:
@@ -79,7 +80,7 @@ class Source:
         return text[:characters]
 
     def holds_conversations(self) -> bool:
-        """Whether the source has records of `messages`. It may then have nothing else."""
+        """Whether the source has records of `messages` or completions. It may then have nothing else."""
         first_records = (next(self._records(path), None) for path in self.files if self._has_records(path))
         return any(isinstance(record, Conversation) for record in first_records)
 
@@ -106,7 +107,7 @@ class Source:
                 yield _blocks(record)
 
     def _has_records(self, path: Path) -> bool:
-        return file_type(path) in (JSON_LINES if self.plain_text else RECORD_FILES)
+        return file_type(path) in ((*JSON_LINES, PARQUET) if self.plain_text else RECORD_FILES)
 
     def _records(self, path: Path) -> Iterator[str | Conversation]:
         return read_records(path, self.text_field, self.encoding, on_both_fields=self._name_field)
@@ -132,6 +133,8 @@ class Source:
                 files += self._files_in(entry)
             elif not entry.is_file():
                 log.warning("Skipping %s: it is not a text file.", entry)
+            elif entry.suffix.lower() == TOKEN_FILE:  # it may hold weights, or the validation split
+                log.warning("Skipping %s: a file of token ids is read only if you name it.", entry)
             elif self.plain_text and entry.suffix.lower() == ".gz":
                 log.warning("Skipping %s: --plain-text skips a folder's gzipped files. Name it to read it.", entry)
             elif self._is_readable(entry):
@@ -140,7 +143,8 @@ class Source:
 
     def _is_readable(self, path: Path) -> bool:
         try:
-            next(read_blocks(path, self.encoding), None)
+            if file_type(path) != PARQUET:
+                next(read_blocks(path, self.encoding), None)
             if self._has_records(path) and file_type(path) not in JSON_LINES:  # it may hold settings or numbers
                 next(read_records(path, self.text_field, self.encoding), None)
         except NotTextError as reason:
@@ -152,7 +156,7 @@ class Source:
         require(self.files or not names, f"There are no text files in {', '.join(names)}; name another folder.")
         require(
             self.text_field == "text" or any(map(self._has_records, self.files)),
-            "--text-field applies only to the records in .jsonl, .json and .csv files; remove it.",
+            "--text-field applies only to the records in .jsonl, .json, .csv and .parquet files; remove it.",
         )
 
 

@@ -32,7 +32,7 @@ OTHER_FORMATS = {
     "a PostScript document": rb"%!PS-",
     "a ZIP archive, or a document such as .docx, .xlsx, .odt or .epub": rb"PK\x03\x04",
     "a Word or Excel document": rb"\xd0\xcf\x11\xe0",
-    "a Parquet table": rb"PAR1\x15",
+    "a Parquet table without the suffix .parquet": rb"PAR1\x15",
     "an Arrow table": rb"ARROW1\0|\xff\xff\xff\xff",
     "an SQLite database": rb"SQLite format 3\0",
     "a tar archive": rb"(?s).{257}ustar(\0|  \0)",
@@ -64,7 +64,7 @@ def read_text(path: Path, encoding: str | None = None, limit: int | None = None)
 def read_blocks(path: Path, encoding: str | None = None, by_line: bool = False) -> Iterator[str]:
     """Yield a file's text in blocks or lines, with every line ending converted to \\n."""
     _check_encoding_name(encoding)
-    with _open(path) as binary:
+    with open_bytes(path) as binary:
         head = binary.read(BLOCK)
         binary.seek(0)
         marked = next((name for mark, name in MARKS.items() if head.startswith(mark)), None)
@@ -84,7 +84,7 @@ def read_blocks(path: Path, encoding: str | None = None, by_line: bool = False) 
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[io.BufferedIOBase]:
+def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
     """The file's bytes, unpacked if it is gzipped."""
     require(path.exists(), f"{path} does not exist; check the path.")
     require(path.is_file(), f"{path} is not a regular file; name a text file.")

@@ -56,6 +56,11 @@ class Tokenizer:
     def vocab_size(self) -> int:
         return max(self.backend.get_vocab().values(), default=-1) + 1
 
+    @property
+    def end_of_text(self) -> int | None:
+        """The id of the token that ends a document. A character tokenizer has none."""
+        return self.backend.token_to_id(self.special_tokens.get("eos_token", END_OF_TEXT))
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text`. They begin with one start token, if the model was trained with one."""
         return self.with_start(self.encode_pieces([text])[0])
@@ -83,6 +88,23 @@ class Tokenizer:
 
         The assistant writes the text of its turns, and the token that ends each turn.
         """
+        chats = [each for each in conversations if not isinstance(each, chat.Completion)]
+        encoded = iter(self._encode_chats(chats) if chats else [])
+        return [
+            self._encode_completion(each) if isinstance(each, chat.Completion) else next(encoded)
+            for each in conversations
+        ]
+
+    def _encode_completion(self, pair: chat.Completion) -> tuple[list[int], list[bool]]:
+        """The prompt is tokenised alone, as it will be when the model is asked to complete it."""
+        prompt, completion = (message["content"] for message in pair.messages)
+        prompt_ids = self.encode(prompt)
+        (completion_ids,) = self.encode_continuations([completion])
+        if self.end_of_text is not None and completion_ids[-1:] != [self.end_of_text]:
+            completion_ids.append(self.end_of_text)
+        return prompt_ids + completion_ids, [False] * len(prompt_ids) + [True] * len(completion_ids)
+
+    def _encode_chats(self, conversations: Sequence[chat.Conversation]) -> list[tuple[list[int], list[bool]]]:
         if self.chat_template is None:
             raise InputError("This model has no chat template for these messages; use an instruction-tuned model.")
         for conversation in conversations:

@@ -42,7 +42,7 @@ class TrainingProgress:
         )
         if isinstance(trainer.corpus, ChatCorpus) and not trainer.corpus.is_split:
             self.console.print(
-                f"With fewer than {FEWEST_TO_SPLIT} conversations, none is held out, so the validation loss is "
+                f"With fewer than {FEWEST_TO_SPLIT} records, none is held out, so the validation loss is "
                 "measured on the training data."
             )
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
@@ -86,7 +86,10 @@ def _describe(corpus: Corpus) -> str:
         return "generated passkeys"
     if isinstance(corpus, ChatCorpus):
         count = len(corpus.train_examples)
-        return f"the assistant's turns in {count:,} conversation{'' if count == 1 else 's'}"
+        plural = "" if count == 1 else "s"
+        if corpus.is_chat:
+            return f"the assistant's turns in {count:,} conversation{plural}"
+        return f"{count:,} completion{plural}"
     return f"{len(corpus.train):,} tokens"
 
 
@@ -104,7 +107,7 @@ def report_run(run: Run, as_json: bool) -> None:
         return
 
     prompt = trainer.corpus.sample_prompt(trainer.seq_len)
-    is_chat = isinstance(trainer.corpus, ChatCorpus)
+    is_chat = isinstance(trainer.corpus, ChatCorpus) and trainer.corpus.is_chat
     print(printable(_sample(trainer, prompt, is_chat)))
     print(
         f"\n{result.steps} steps in {result.train_seconds:.1f} s. Validation loss: {result.val_loss:.3f} nats per "

@@ -9,6 +9,7 @@ from minigpt.checkpoint.tokenizer_files import TEMPLATE, TOKENIZER_FILES
 from minigpt.errors import InputError
 from minigpt.system.files import SETTINGS, WEIGHTS, has_run_settings, json_or_none
 from minigpt.system.tensor_files import open_tensors
+from minigpt.training.recipe import NEW_TOKENIZERS
 
 METRICS = "metrics.jsonl"
 PLOT = "loss.png"
@@ -33,7 +34,7 @@ def own_files(folder: Path) -> list[str]:
     for name, is_recognised in ((SETTINGS, has_run_settings(folder)), (native.CONFIG, is_model)):
         if is_recognised or (is_run and json_or_none(folder / name) is None):
             names.add(name)
-    if _was_trained_from_scratch(folder):  # only a pretrained model brings these two
+    if _made_its_own_tokenizer(folder):  # only a pretrained model's tokenizer brings these two
         names -= {TEMPLATE, GENERATION}
     return sorted(name for name in names if (folder / name).is_file())
 
@@ -71,5 +72,8 @@ def _holds_optimiser_state(path: Path) -> bool:
         return False
 
 
-def _was_trained_from_scratch(folder: Path) -> bool:
-    return has_run_settings(folder) and not json_or_none(folder / SETTINGS)["recipe"].get("init")
+def _made_its_own_tokenizer(folder: Path) -> bool:
+    if not has_run_settings(folder):
+        return False
+    recipe = json_or_none(folder / SETTINGS)["recipe"]
+    return not recipe.get("init") and recipe.get("tokenizer", "bpe") in NEW_TOKENIZERS

@@ -10,6 +10,7 @@ from minigpt.errors import InputError, require, require_integer, require_number,
 from minigpt.system.files import SETTINGS, current_folder, read_json, require_format
 
 SETTINGS_VERSION = 1
+NEW_TOKENIZERS = ("bpe", "char")  # these are made from the data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,17 +23,21 @@ class Recipe:
     revision: str | None = field(default=None, repr=False)  # in the repr, it would rename `minigpt compare`'s folders
     """With a Hub id: the branch, tag or commit to load. Default: main."""
     data: tuple[str, ...] = ()
-    """The text to train on: text files, folders, JSON Lines, JSON or CSV files (any of them gzipped), `shakespeare` or
-    `passkey`. Records of `messages` fine-tune a chat model. Default: the reference text that ships with Python."""
+    """The text to train on: text files, folders, JSON Lines, JSON, CSV or Parquet files, .bin files of token ids,
+    `shakespeare` or `passkey`. Records may hold `messages`, or a `prompt` and a `completion`. Default: the reference
+    text that ships with Python."""
+    val_data: tuple[str, ...] = field(default=(), repr=False)  # the data's fingerprint reflects it
+    """The data on which the validation loss is measured, of the same kind as --data. Default: the last 10% of that."""
     text_field: str = "text"
-    """In a JSON Lines, JSON or CSV file, the field or column that holds each document's text."""
+    """In a JSON Lines, JSON, CSV or Parquet file, the field or column that holds each document's text."""
     # `minigpt compare` names its folders by the repr, and the data's fingerprint already reflects this field.
     plain_text: bool = field(default=False, repr=False)
     """Read .json, .csv and .tsv files (but not .jsonl) as they are, and skip the .gz files in folders."""
     encoding: str | None = None
     """The encoding of files that have no byte order mark, such as cp1252. Default: UTF-8."""
-    tokenizer: Literal["bpe", "char"] = "bpe"
-    """bpe learns pieces of words (byte-pair encoding); char uses one token per character."""
+    tokenizer: str = "bpe"
+    """bpe learns pieces of words (byte-pair encoding); char uses one token per character. A model's folder or Hugging
+    Face Hub id takes that model's tokenizer."""
     vocab_size: int = 1024
     """The maximum number of tokens in the vocabulary that bpe learns."""
 
@@ -96,6 +101,7 @@ class Recipe:
         for beta in self.betas:
             require_number("betas", beta, high=1)
         require(all(self.data), "One of the names in --data is empty; name a file or a folder.")
+        require(all(self.val_data), "One of the names in --val-data is empty; name a file or a folder.")
 
     @property
     def peak_rate(self) -> float:
@@ -163,6 +169,31 @@ PRESETS: dict[str, tuple[Shape, Recipe]] = {
     "default": (Shape(), Recipe()),
     "small": (Shape(d_model=512, n_heads=16, n_layers=8, max_seq_len=1024), Recipe(vocab_size=10_000, steps=2000)),
     "nanogpt-cpu": (Shape(max_seq_len=64, position="learned", style="gpt", bias=False, tie_embeddings=True), NANOGPT),
+    # GPT-2 with 124 million parameters, and nanoGPT's recipe for it: a step is 480 sequences, or half a million tokens.
+    "gpt2": (
+        Shape(
+            d_model=768,
+            n_heads=12,
+            n_layers=12,
+            max_seq_len=1024,
+            position="learned",
+            style="gpt",
+            activation="gelu_tanh",
+            tie_embeddings=True,
+        ),
+        replace(
+            NANOGPT,
+            tokenizer="openai-community/gpt2",
+            vocab_size=50_257,
+            steps=600_000,
+            accumulation=40,
+            learning_rate=6e-4,
+            betas=(0.9, 0.95),
+            warmup_steps=2000,
+            eval_every=2000,
+            save_every=2000,
+        ),
+    ),
     # Reaches the loss of nanogpt-cpu, with the same tokenizer and context, much sooner.
     # A smaller model does better in such a short run.
     "speedrun": (

@@ -7,7 +7,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -48,11 +50,12 @@ class Result:
 class Run:
     """Made by `open_run`. Write your own loop, as train.py does, or iterate over `steps()`. Then call `finish()`."""
 
-    def __init__(self, trainer: Trainer, folder: RunFolder, resumes_automatically: bool) -> None:
+    def __init__(self, trainer: Trainer, folder: RunFolder, resumes_automatically: bool, board: Any = None) -> None:
         self.trainer = trainer
         self.folder = folder
         self.resumes_automatically = resumes_automatically
         self.saved_step = trainer.step
+        self.board = board  # TensorBoard's SummaryWriter, or None
 
     def steps(self, stop_after: int | None = None) -> Iterator[TrainStep]:
         """Train with the same loop as train.py, and yield the record of each step."""
@@ -90,7 +93,7 @@ class Run:
 
     @property
     def model(self) -> nn.Module:
-        """The model to call in the loop. Under `torchrun`, it is wrapped in DistributedDataParallel."""
+        """The model to call in the loop. It is wrapped by torch.compile and DistributedDataParallel, if in use."""
         return self.trainer.wrapped_model
 
     def batches(self, step: int) -> Iterator[Batch]:
@@ -110,7 +113,7 @@ class Run:
         with self._errors_name_the_checkpoint():
             record = self.trainer.update()
             if self.trainer.distributed.is_main:
-                self.folder.log({name: value for name, value in asdict(record).items() if value is not None})
+                self._log(record)
             if record.step % self.trainer.recipe.save_every == 0:
                 self.save()
         return record
@@ -138,6 +141,13 @@ class Run:
             train_seconds=trainer.seconds,
         )
 
+    def _log(self, record: TrainStep) -> None:
+        metrics = {name: value for name, value in asdict(record).items() if value is not None}
+        self.folder.log(metrics)
+        if self.board:
+            for name in metrics.keys() - {"step"}:
+                self.board.add_scalar(name, metrics[name], record.step)
+
     @contextmanager
     def _errors_name_the_checkpoint(self) -> Iterator[None]:
         try:
@@ -160,6 +170,8 @@ def open_run(
     overwrite: bool = False,
     device: str = "auto",
     backend: Backend = "sdpa",
+    compile: bool = False,
+    tensorboard: bool = False,
 ) -> Iterator[Run]:
     """Start or resume a run in the folder `out`. With `resume=None`, resume if the folder holds a run.
 
@@ -169,6 +181,8 @@ def open_run(
     folder = RunFolder(Path(out).expanduser())
     resumes_automatically = resume is None
     _check_request(folder, recipe, bool(resume), overwrite)
+    if tensorboard:
+        require(find_spec("tensorboard"), "--tensorboard needs the tensorboard package; run: pip install tensorboard")
 
     with process_group(device) as (distributed, own_device), ExitStack() as cleanup:
         require_backend(backend, own_device, DTYPES.get(recipe.precision, torch.float32))
@@ -191,10 +205,10 @@ def open_run(
         corpus.require_length(recipe.tokens_per_sequence(model.config.max_seq_len))
         optimiser_state = folder.optimiser_state(model, recipe) if step else None
         # The data's paths may differ between machines, so its fingerprint is compared instead.
-        distributed.require_agreement((step, corpus.fingerprint, model.config, replace(recipe, data=())))
+        distributed.require_agreement((step, corpus.fingerprint, model.config, replace(recipe, data=(), val_data=())))
 
         model = model.to(own_device).use_backend(backend)
-        trainer = Trainer(model, corpus, recipe, distributed)
+        trainer = Trainer(model, corpus, recipe, distributed, compile)
         cleanup.callback(trainer.unwrap_model)
         if optimiser_state:
             trainer.restore(optimiser_state, step, seconds)
@@ -205,7 +219,15 @@ def open_run(
                 folder.start(description)
             else:
                 folder.resume(description, step)
-        yield Run(trainer, folder, resumes_automatically)
+        board = cleanup.enter_context(_summary_writer(folder, step)) if tensorboard and distributed.is_main else None
+        yield Run(trainer, folder, resumes_automatically, board)
+
+
+def _summary_writer(folder: RunFolder, step: int) -> Any:
+    from torch.utils.tensorboard import SummaryWriter
+
+    # TensorBoard then hides what an earlier run logged for the steps that this one repeats.
+    return SummaryWriter(folder.path / "tensorboard", purge_step=step + 1, flush_secs=10)
 
 
 def _starting_point(

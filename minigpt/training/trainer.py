@@ -2,10 +2,13 @@
 
 import itertools
 import math
+import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -39,12 +42,20 @@ class TrainStep:
 
 
 class Trainer:
-    def __init__(self, model: Model, corpus: Corpus, recipe: Recipe, distributed: Distributed | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        corpus: Corpus,
+        recipe: Recipe,
+        distributed: Distributed | None = None,
+        compile: bool = False,
+    ) -> None:
         self.model = model
         self.corpus = corpus
         self.recipe = recipe
         self.distributed = distributed or Distributed()
-        self.wrapped_model = self.distributed.wrap(model)
+        # Only training calls the wrappers. They share the model's weights, so a checkpoint has no trace of them.
+        self.wrapped_model = self.distributed.wrap(_compiled(model) if compile else model)
         self.seq_len = recipe.tokens_per_sequence(model.config.max_seq_len)
         self.autocast_dtype = _autocast_dtype(recipe, model.device)
         self.optimiser = Optimiser(model, recipe, scale_loss=self.autocast_dtype == torch.float16)
@@ -160,6 +171,15 @@ class Trainer:
         largest = torch.stack([weight.detach().abs().max() for weight in self.model.parameters()]).max()
         _check_below(LARGEST_WEIGHT, "largest weight", largest.item(), self.step)
         self.validation_loss(max_batches=1)
+
+
+def _compiled(model: Model) -> nn.Module:
+    compilers = (os.environ.get("CXX", "g++"), "clang++", "cl")
+    require(
+        model.device.type != "cpu" or any(map(shutil.which, compilers)),
+        "On a CPU, --compile needs a C++ compiler; install g++, or leave the flag out.",
+    )
+    return cast(nn.Module, torch.compile(model))
 
 
 def _count_scored(targets: Tensor) -> int:
