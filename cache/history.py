@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minigpt.cache.access import Write
 from minigpt.config import Config
 from minigpt.kernels.inputs import KV
 
@@ -27,6 +28,7 @@ class Recording:
     picks: dict[Any, Tensor] = field(default_factory=dict)  # the step's notes
     stored: KV | None = None  # the new tokens' keys and values, if the store quantises
     slack: float = 0.0
+    writes: list[Write] = field(default_factory=list)  # by the policy, at the commit
 
     # Only in 16 bits, where each layer is checked on its own.
     inputs: Any = None  # the unrotated queries, and the new keys and values; or a DeltaNet's projections

@@ -45,8 +45,8 @@ class LayerCache:
             step.new = self.policy.rotate(inputs.kv, inputs.rope)  # (B, G, T, D)
             self.store.append(step.new, inputs.rope)
         else:
-            step.store = call.stores[self.owner]
-        out = self.policy.attend(step)  # (B, H, T, Dv)
+            step.store.own = call.stores[self.owner]
+        out = step.output()  # (B, H, T, Dv)
         self.last_read = step.store.last_read if step.read_mask is None else step.read_mask
         if call.is_watched:
             self._note_for_observers(step, out)
@@ -88,7 +88,7 @@ class LayerCache:
     def choose_survivors(self, step: Step) -> Tensor | None:
         """The (B, sets, kept) slots that the policy keeps, or None for all."""
         self.last_asked = step.call.stop
-        survivors = self.policy.keep(step)
+        survivors = step.survivors()
         return self._inside_the_window(survivors, step) if self._drops_old_tokens(step.call) else survivors
 
     def drop_all_but(self, survivors: Tensor | None, call: Call) -> None:
@@ -107,7 +107,7 @@ class LayerCache:
         slots_left = self.config.slots_between(0, undone.start)
         if self.store.last_eviction > slots_left:
             evictor = "sliding window" if self.policy.is_exact else "policy"
-            return f"its {evictor} has evicted tokens since then"
+            return f"its {evictor} has evicted or changed tokens since then"
         if not self.store.can_go_back_to(slots_left):
             return "its quantised store no longer has exact copies of the tokens before those"
         was_asked = self.stores_tokens and self.last_asked > undone.start

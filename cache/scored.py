@@ -32,16 +32,17 @@ class Scored(Policy):
     """How many of the first tokens are always kept. Default: 4 for expected, kvzip and random, and otherwise 0."""
     recent: int | None = field(default=None, kw_only=True)
     """How many of the latest tokens are always kept. Default: half the budget for h2o, 1 for tova, the observation
-    window for snapkv, 16 or a quarter of the budget if that is less for expected, and otherwise 0."""
+    window for snapkv and rkv, 16 or a quarter of the budget if that is less for expected, and otherwise 0."""
     allocation: Allocation = field(default="uniform", kw_only=True)
     """Who gets the budget: all heads alike (uniform), early layers more (pyramid), or the heads with the highest
     scores, in each layer (adaptive) or in the whole model (global, only for kvzip). Default: uniform; global for
     kvzip, and adaptive for expected."""
     evict: Evict = field(default="always", kw_only=True)
     """When to evict: at the end of the prompt (once), also after each later turn of a chat (turns), or also after
-    each new token (always). Default: always for h2o, tova and keynorm, and otherwise once."""
+    each new token (always). Default: always for h2o, tova, keynorm, keydiff and rkv, and otherwise once."""
     every: int | None = field(default=None, kw_only=True)
-    """Go on evicting while decoding, but only once in so many tokens. In between, the cache outgrows its budget."""
+    """Go on evicting while decoding, but only once in so many tokens. In between, the cache outgrows its budget.
+    Default for rkv: an eighth of the budget, from 8 to 128."""
 
     needs_prompt = True
     prefills_densely = True

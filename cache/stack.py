@@ -20,6 +20,7 @@ from minigpt.cache.pool import Pool
 from minigpt.cache.slot_state import SLOT_STATE, fitted
 from minigpt.cache.step import Call, Inputs, Step
 from minigpt.cache.store import Store
+from minigpt.errors import InputError
 from minigpt.kernels.inputs import KV
 from minigpt.kernels.tables import Pages, gather_places, gather_slots
 
@@ -60,7 +61,7 @@ class Stack:
         self.survivors: Tensor | None = None
 
     def choose_survivors(self) -> None:
-        self.survivors = self.policy.keep(self.step)
+        self.survivors = self.step.survivors()
         self._hand_back_slot_state()
         for row, (index, _, layer, call) in enumerate(self.members):
             layer.last_asked = call.stop
@@ -96,6 +97,8 @@ class Stack:
 class StackedStores:
     """As much of a `Store` as a policy that only evicts needs. Each row is a store of its own."""
 
+    is_one_run = False
+
     def __init__(self, stores: Sequence[Store], tables: np.ndarray, lengths: np.ndarray) -> None:
         self.stores = stores
         self.tables = tables  # (rows, sets, pages)
@@ -129,6 +132,9 @@ class StackedStores:
             places = places[:, :, slots]
         first, *others = (gather_places(pool.buffers.kv, places[rows]) for pool, rows in self.rows_of.items())
         return first.map(lambda *fields: torch.cat(fields), *others)
+
+    def change(self, kv: KV, is_changed: Tensor) -> Tensor:
+        raise InputError("This scorer calls step.store.write, so it must not set scores_row_by_row.")
 
     def can_evict_in_place(self, eviction: Eviction) -> bool:
         """Not if a fork still reads a page that would change, or if so much goes that the memory should go back."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from minigpt.cache.access import StoreAccess
 from minigpt.cache.interface import CachedModel, Expand, Rope, State
 from minigpt.cache.slot_state import SLOT_STATE, fitted
 from minigpt.cache.store import Store
@@ -84,7 +85,7 @@ class Step:
         self.config = cache.config
         self.layer = cache.index
         self.window = cache.window  # the layer's own sliding window, if the model has one
-        self.store = cache.store
+        self.store = StoreAccess(cache.store)
         self.state = cache.policy_state  # what the policy remembers for this layer; it counts in the cache's bytes
         self.unrotated_query, self.unrotated_kv, self.rope, self.scale, self.expand = inputs
         self.kv_heads = inputs.kv.key.size(1)  # G; under MLA it is 1, since all query heads read the one latent
@@ -102,6 +103,19 @@ class Step:
     def new(self) -> KV:
         """The new tokens' keys and values, as the store gets them."""
         return self.policy.rotate(self.unrotated_kv, self.rope)
+
+    def output(self) -> Tensor:
+        """Ask the policy for the attention's output."""
+        out = self.policy.attend(self)
+        require(not self.store.writes, "A policy's attend must not change the store; call step.store.write in keep.")
+        self.store.require_nothing_changed()
+        return out
+
+    def survivors(self) -> Tensor | None:
+        """Ask the policy which slots stay."""
+        slots = self.policy.keep(self)
+        self.store.require_nothing_changed()
+        return slots
 
     @property
     def all_layers(self) -> dict[int, "Step"]:
@@ -130,7 +144,7 @@ class Step:
 
     def read(self, slots: Tensor | slice | None = None) -> KV:
         """The stored tokens, or only the (B, sets, n) `slots`, as keys and values that match `query`."""
-        kv = self.store.read(slots)
+        kv = self.store.lend(self.store.own.read(slots))  # unlike `store.read`, this may be a view
         return self.expand(kv) if self.expand else kv
 
     def visible(self) -> Visible:

@@ -126,8 +126,17 @@ class Store:
             self.reserved += dropped
         self._distrust_reservation()
 
+    def change(self, kv: KV, is_changed: Tensor) -> Tensor:
+        """Give the slots of a (B, sets, S) mask their contents in `kv`, whose fields are (B, G, S, D).
+
+        Gives the mask of the slots that were written. A codec may have had to write more.
+        """
+        self.last_eviction = self.appended  # like an eviction, this can't be rewound
+        self.rewrite(kv, is_changed)
+        return is_changed
+
     def rewrite(self, kv: KV, is_changed: Tensor) -> None:
-        """Give the slots of a (B, sets, S) mask their contents in `kv`, whose fields are (B, G, S, D)."""
+        """The same with fields as the pool holds them. A page that a fork shares is copied first."""
         changed = is_changed.cpu().numpy().nonzero()
         self._own_pages_of(changed)
         places = self._places(changed)

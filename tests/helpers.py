@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import threading
@@ -136,3 +137,9 @@ def serve(respond):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+def manuals_classes():
+    """The classes of docs/extending.md, as the file that its reader would have."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.DOTALL)
+    return "\n".join(block for block in blocks if re.search("^class ", block, re.MULTILINE))

@@ -47,20 +47,28 @@ class CentredStore(QuantisedStore):
         sample = tokens.slots(0, SAMPLE)
         frequencies = rope.frequencies if self.has_rotated_keys else torch.empty(0)
         self.frequencies = frequencies.float().to(sample.key.device)
-        unrotated = self._unrotated(sample, first=0)
+        positions = torch.arange(SAMPLE, device=sample.key.device)
+        unrotated = self._unrotated(sample, positions)
         self.profile = sample.map(_profile_of, unrotated)  # `map` pairs each field with the same one of `unrotated`
         if self.appended:
-            packed = super()._encode(self._centred(sample, first=0))  # (B, G, SAMPLE, bytes), in order of position
+            packed = self._encode(sample, positions)  # (B, G, SAMPLE, bytes), in order of position
             in_slot_order = gather(packed, self.positions.clamp(min=0))
             self.rewrite(in_slot_order, self.positions >= 0)
 
-    def _encode(self, kv: KV) -> KV:
-        return super()._encode(self._centred(kv, first=self.appended))
+    def change(self, kv: KV, is_changed: Tensor) -> Tensor:
+        """The first token lives in the profile. The means and the scales stay as they were learned."""
+        if self.profile is not None:
+            slot = self._slots_of(0, 1, among=is_changed)
+            is_new = (slot >= 0).unsqueeze(3)
+            first_token = gather(kv, slot.clamp(min=0)).map(Tensor.half)
+            first_token = first_token.map(lambda new, old: new.where(is_new, old), self.profile.slots(0, 1))
+            self.profile = first_token.followed_by(self.profile.slots(1, None))
+        return super().change(kv, is_changed)
 
-    def _centred(self, kv: KV, first: int) -> KV:
-        if self.profile is None:  # these codes are never read
-            return kv
-        return self._unrotated(kv, first).map(_centre, self.profile)
+    def _encode(self, kv: KV, positions: Tensor) -> KV:
+        if self.profile is not None:  # otherwise these codes are never read
+            kv = self._unrotated(kv, positions).map(_centre, self.profile)
+        return super()._encode(kv, positions)
 
     def _decode(self, packed: KV, positions: Tensor) -> KV:
         centred = super()._decode(packed, positions)
@@ -75,9 +83,7 @@ class CentredStore(QuantisedStore):
         kv = kv.map(lambda x, first: first.where(is_first, x), first_token)
         return kv.map(lambda x: x.to(centred.key.dtype))
 
-    def _unrotated(self, kv: KV, first: int) -> KV:
-        """Of consecutive tokens, from the position `first` on."""
-        positions = torch.arange(first, first + kv.key.size(2), device=kv.key.device)
+    def _unrotated(self, kv: KV, positions: Tensor) -> KV:
         return self._rotated(kv.map(upcast), -positions)
 
     def _rotated(self, kv: KV, positions: Tensor) -> KV:
@@ -145,8 +151,11 @@ class CentredCodec(TokenCodec):
     def label(self) -> str:
         return f"{self.bits} bits"
 
-    def slow_round_sequence(self, x: Tensor, frequencies: Tensor) -> Tensor:
-        """The slow form, for the (B, G, S, D) vectors of every position so far. RoPE has these `frequencies`."""
+    def slow_round_sequence(self, x: Tensor, sample: Tensor, frequencies: Tensor) -> Tensor:
+        """The slow form, for the (B, G, S, D) vectors of every position so far. RoPE has these `frequencies`.
+
+        `sample` has the first of them as they were when the means were learned; a policy may have written since.
+        """
         if x.size(2) < SAMPLE:
             return x
         angles = torch.arange(x.size(2), device=x.device)[:, None] * frequencies.float().to(x.device)
@@ -154,13 +163,17 @@ class CentredCodec(TokenCodec):
         sin = angles.sin()
         widths = [x.size(3) - 2 * len(frequencies), len(frequencies), len(frequencies)]
 
-        rest, a, b = upcast(x).split(widths, dim=3)
-        unrotated = torch.cat([rest, a * cos + b * sin, b * cos - a * sin], dim=3)
-        spread, mean = torch.std_mean(unrotated[:, :, 1:SAMPLE].contiguous(), dim=2, keepdim=True)
+        def unrotate(vectors: Tensor) -> Tensor:
+            rest, a, b = upcast(vectors).split(widths, dim=3)
+            own_cos = cos[: vectors.size(2)]
+            own_sin = sin[: vectors.size(2)]
+            return torch.cat([rest, a * own_cos + b * own_sin, b * own_cos - a * own_sin], dim=3)
+
+        spread, mean = torch.std_mean(unrotate(sample)[:, :, 1:SAMPLE].contiguous(), dim=2, keepdim=True)
         spread = spread + LEAST_SPREAD
         relative_spread = spread / spread.median(dim=3, keepdim=True).values
         scale = relative_spread.clamp(min=1).sqrt().half()
-        rounded = self.slow_round((unrotated - mean.half()) / scale).to(x.dtype)
+        rounded = self.slow_round((unrotate(x) - mean.half()) / scale).to(x.dtype)
 
         rest, a, b = (upcast(rounded) * scale + mean.half()).split(widths, dim=3)
         rotated = torch.cat([rest, a * cos - b * sin, b * cos + a * sin], dim=3)

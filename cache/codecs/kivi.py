@@ -21,7 +21,7 @@ from minigpt.cache.interface import Rope
 from minigpt.cache.pool import Pool
 from minigpt.cache.store import Store
 from minigpt.kernels.inputs import KV
-from minigpt.kernels.tables import gather_slots
+from minigpt.kernels.tables import gather, gather_slots
 
 GROUP = 32  # tokens
 
@@ -62,15 +62,40 @@ class KiviStore(QuantisedStore):
 
         packed = Store.read(self)._asdict()
         for name, keys in _key_fields(exact).items():
-            grids, codes = round_to_grid(keys.unflatten(2, (-1, GROUP)), self.bits, dim=3)  # (B, G, groups, ·, D)
-            codes = Codec.pack_bits(codes.flatten(2, 3), self.bits)
-            packed[name] = gather_slots(codes, index)
+            grids, packed[name] = self._round(keys, index)
             earlier = [self.grids[name]] if name in self.grids else []
-            self.grids[name] = torch.cat([*earlier, grids.flatten(3)], dim=2)
+            self.grids[name] = torch.cat([*earlier, grids], dim=2)
         self.rewrite(KV(**packed), is_new)
         self.groups = torch.cat([self.groups.to(index.device), torch.arange(first, stop, device=index.device)])
 
-    def _encode(self, kv: KV) -> KV:
+    def change(self, kv: KV, is_changed: Tensor) -> Tensor:
+        """A new key may lie outside its group's grids. So the whole group is rounded again, on grids made anew."""
+        if not len(self.groups):
+            return super().change(kv, is_changed)
+        groups = self.appended // GROUP  # that are complete
+        is_stored = self.positions >= 0
+        slots = self._slots_of(0, groups * GROUP, among=is_stored).unflatten(2, (groups, GROUP))
+        changed_slots = self._slots_of(0, groups * GROUP, among=is_changed).unflatten(2, (groups, GROUP))
+        stand_in = changed_slots.amax(dim=3, keepdim=True)  # for the evicted tokens, which must not widen a grid
+        slots = slots.where(slots >= 0, stand_in.clamp(min=0)).flatten(2)
+        is_group_new = stand_in >= 0  # (B, sets, groups, 1)
+
+        index = self.positions.clamp(0, groups * GROUP - 1)
+        is_rounded_again = is_group_new[..., 0].gather(2, index // GROUP) & (index == self.positions)
+        is_changed = super().change(kv, is_changed | is_rounded_again)
+        packed = Store.read(self)._asdict()
+        for name, keys in _key_fields(gather(kv, slots)).items():
+            grids, packed[name] = self._round(keys, index)
+            self.grids[name] = grids[:, :, self.groups].where(is_group_new[:, :, self.groups], self.grids[name])
+        self.rewrite(KV(**packed), is_rounded_again)
+        return is_changed
+
+    def _round(self, keys: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys of whole groups, in order -> their grids, and the codes of the (B, sets, S) `index` among them."""
+        grids, codes = round_to_grid(keys.unflatten(2, (-1, GROUP)), self.bits, dim=3)  # (B, G, groups, ·, D)
+        return grids.flatten(3), gather_slots(Codec.pack_bits(codes.flatten(2, 3), self.bits), index)
+
+    def _encode(self, kv: KV, positions: Tensor) -> KV:
         """The keys' codes are zeros until their group is complete."""
         blank = {name: Codec.pack_bits(torch.zeros_like(keys), self.bits) for name, keys in _key_fields(kv).items()}
         return KV(value=None if kv.value is None else self._encode_field(kv.value), **blank)

@@ -29,7 +29,8 @@ class QuantisedStore(Store):
 
     def append(self, kv: KV, rope: Rope) -> None:
         self.exact = self.exact.followed_by(kv) if self.appended else kv
-        super().append(self._encode(kv), rope)
+        positions = torch.arange(self.appended, self.appended + kv.key.size(2), device=kv.key.device)
+        super().append(self._encode(kv, positions), rope)
 
     def read(self, slots: Tensor | slice | None = None) -> KV:
         """Only the slots that are asked for are unpacked."""
@@ -46,6 +47,20 @@ class QuantisedStore(Store):
         has_copy = (index_of_copy >= 0).unsqueeze(3)
         copies = gather(self.exact, index_of_copy.clamp(min=0))
         return copies.map(lambda exact, other: exact.where(has_copy, other), rounded)
+
+    def change(self, kv: KV, is_changed: Tensor) -> Tensor:
+        if self.first_exact < self.appended:
+            slots = self._slots_of(self.first_exact, self.appended, among=is_changed)
+            is_new = (slots >= 0).unsqueeze(3)
+            self.exact = gather(kv, slots.clamp(min=0)).map(lambda new, old: new.where(is_new, old), self.exact)
+        return super().change(self._encode(kv, self.positions), is_changed)
+
+    def _slots_of(self, first: int, stop: int, among: Tensor) -> Tensor:
+        """The slot of each position from `first` up to `stop`, or -1 if it is not in the mask `among`: (B, sets, n)."""
+        index = self.positions - first
+        index = index.where(among & (index >= 0) & (index < stop - first), stop - first)  # the rest go to a spare place
+        slots = torch.arange(self.length, device=index.device).expand_as(index)
+        return index.new_full((*index.shape[:2], stop - first + 1), -1).scatter(2, index, slots)[:, :, :-1]
 
     def keep(self, eviction: Eviction | None) -> None:
         super().keep(eviction)
@@ -81,7 +96,7 @@ class QuantisedStore(Store):
 
     # The stores in centred.py and kivi.py override these three.
 
-    def _encode(self, kv: KV) -> KV:
+    def _encode(self, kv: KV, positions: Tensor) -> KV:
         return kv.map(self._encode_field)
 
     def _decode(self, packed: KV, positions: Tensor) -> KV:

@@ -14,6 +14,8 @@ POLICIES = {
     "h2o": "minigpt.cache.policies.h2o:H2O",
     "tova": "minigpt.cache.policies.tova:TOVA",
     "keynorm": "minigpt.cache.policies.keynorm:KeyNorm",
+    "keydiff": "minigpt.cache.policies.keydiff:KeyDiff",
+    "rkv": "minigpt.cache.policies.rkv:RKV",
     "expected": "minigpt.cache.policies.expected:ExpectedAttention",
     "kvzip": "minigpt.cache.policies.kvzip:KVzip",
     "random": "minigpt.cache.policies.chance:Random",

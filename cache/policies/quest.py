@@ -72,7 +72,7 @@ class Quest(Policy):
         """(B, H, pages). The query's negative channels meet the minima, and its positive ones the maxima."""
         query = upcast(query)
         by_sign = torch.cat([query.clamp(max=0), query.clamp(min=0)], dim=3)  # (B, H, 1, 2 × D)
-        extremes = upcast(self.extremes(step.store, step.state, pages))
+        extremes = upcast(self.extremes(step.store.own, step.state, pages))
         return (extremes @ fold_heads(by_sign, extremes.size(1)).mT).mT.flatten(1, 2)
 
     def extremes(self, store: Store, state: dict[Any, Any], pages: int) -> Tensor:

@@ -101,11 +101,12 @@ def _flag_names(options: Any) -> set[str]:
 def _flags_of_our_methods() -> dict[str, Flag]:
     """The fields that have a docstring. Methods whose fields have the same name share one flag."""
     from minigpt.cache.lookup import import_policy
+    from minigpt.cache.policies.snapkv import Voting
     from minigpt.cache.scored import Scored
 
     classes = {name: import_policy(address) for name, address in (POLICIES | PREFILLS).items()}
     flags: dict[str, Flag] = {}
-    for method, policy in {"the scored methods": Scored, **classes}.items():
+    for method, policy in {"the scored methods": Scored, "snapkv and rkv": Voting, **classes}.items():
         annotations = get_type_hints(policy)
         for documented in docstring_parser.parse_from_object(policy).params:
             option = f"prefill_{documented.arg_name}" if method in PREFILLS else documented.arg_name

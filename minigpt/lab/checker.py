@@ -126,7 +126,7 @@ class Checker:
         picks = {name: note for name, note in step.notes.items() if note is not output}
         if survivors is not None:
             picks["kept"] = step.positions[0].where(kept_mask(step, survivors), -1)
-        recording = Recording(picks, slack=self.tolerance)
+        recording = Recording(picks, slack=self.tolerance, writes=step.store.writes)
         if self.checks_layers and output is not None:  # it is None if a fused kernel stood in for `attend`
             recording.inputs = (step.unrotated_query, step.unrotated_kv)
             recording.output = output

@@ -16,7 +16,9 @@ from minigpt.cache.step import Step
 from minigpt.check import tolerance
 from minigpt.config import Attention, Config
 from minigpt.errors import require
+from minigpt.lab.checker import Checker
 from minigpt.model import Model
+from minigpt.serving.generation import generate
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +69,7 @@ class _Trial:
         self.options = options
         generator = torch.Generator().manual_seed(0)
         self.ids = torch.randint(model.config.vocab_size, (2, length), generator=generator).to(model.device)
+        self.has_written = False  # whether the policy has called `store.write`
         # The prompt comes in uneven chunks, the last of one token. Single steps and one more chunk follow.
         self.prompt = length - 12
         self.chunks = [7, self.prompt - 8, 1, *[1] * 6, 4, 1, 1]
@@ -81,9 +84,12 @@ class _Trial:
             for chunks in ([1] * self.ids.size(1), [self.prompt, 12]):
                 self.compare("chunking", self.feed(self.ids[:1], chunks), logits, "other chunks gave other logits")
         self.check_padding(logits)
+        writes = ["writes"] if self.has_written else []
+        if writes:
+            self.check_writes()
         self.check_full_budget()
         chunking = ["chunking"] if cache.chunk_invariant else []
-        return ["bytes", "repeatability", "causality", *chunking, "padding", "full budget"]
+        return ["bytes", "repeatability", "causality", *chunking, "padding", *writes, "full budget"]
 
     def check_causality(self, logits: Tensor, cache: Cache) -> None:
         for step in (3, self.prompt // 2, self.prompt - 2, self.prompt + 8):
@@ -104,17 +110,30 @@ class _Trial:
             self.compare("padding", both[1:, padding:], solo, what)
             self.compare("padding", both[:1], logits, "the first row of a batch differs from its solo run")
 
+    def check_writes(self) -> None:
+        """Each later token must read what was written, as the slow pass of `--check` does."""
+        cache = self.new_cache()
+        prompt = self.ids[0, : self.prompt].tolist()
+        checker = Checker(self.model, prompt, cache)
+        for step in generate(self.model, prompt, 12, cache=cache, seed=0):
+            difference = checker(step)["max_diff"] or 0
+            if not difference <= checker.tolerance:
+                self.fail("writes", step.position, f"a slow pass that follows them differs by {difference:.2g}")
+
     def check_full_budget(self) -> None:
-        """A cache must equal the uncached pass for as long as it reads every token."""
+        """A cache must equal the uncached pass for as long as it reads every token, and has changed none."""
         expected = self.model(self.ids[:1])
         endless = self.new_cache(endless=True)
         if getattr(getattr(endless.policy, "inner", endless.policy), "budget", None) == EVERYTHING:
+            self.has_written = False
             logits = self.feed(self.ids[:1], self.chunks, endless)
-            self.compare("full budget", logits, expected, "with room for all, it differs from the uncached pass")
+            if not self.has_written:
+                self.compare("full budget", logits, expected, "with room for all, it differs from the uncached pass")
+        self.has_written = False
         cache = self.new_cache(1, endless=True, same_policy=True)
         for step in range(self.ids.size(1)):
             logits = self.model(self.ids[:1, step : step + 1], cache)
-            if cache.tokens_read < self.model.config.slots_between(0, step) + 1:
+            if self.has_written or cache.tokens_read < self.model.config.slots_between(0, step) + 1:
                 break
             what = "it read every token, yet differs from the uncached pass"
             self.compare("full budget", logits, expected[:, step : step + 1], what, first=step)
@@ -151,6 +170,7 @@ class _Trial:
         return torch.cat(parts, dim=1)
 
     def check_survivors(self, step: Step, slots: Tensor | None) -> None:
+        self.has_written |= bool(step.store.writes)
         problem = (
             None if slots is None else what_is_wrong_with(slots, step.store.lengths, step.policy.has_unequal_heads)
         )

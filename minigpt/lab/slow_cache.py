@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from minigpt.attention.rope import frequencies
+from minigpt.cache.access import Write
 from minigpt.cache.cache import Cache
 from minigpt.cache.codecs import centred, kivi
 from minigpt.cache.history import History, Recording
@@ -48,6 +49,9 @@ class SlowCache:
     def commit(self) -> None:
         for function in self.afterwards.values():
             function(self._continue_a_copy)
+        for layer in self.layers:
+            for write in self.recordings.get(layer.layer.owner, Recording()).writes:
+                layer.follow(write)
         self.shared = {}
         self.afterwards = {}
 
@@ -61,6 +65,7 @@ class SlowCache:
             theirs.exact = list(ours.exact)
             theirs.given = list(ours.given)
             theirs.rounded = list(ours.rounded)
+            theirs.sample = ours.sample
             theirs.inputs = list(ours.inputs)
             theirs.state = copy.copy(ours.state)
         self.model(torch.tensor([ids], device=self.model.device), twin, last_only=True)
@@ -81,6 +86,7 @@ class SlowLayer:
         self.exact: list[KV] = []  # each call's keys and values
         self.given: list[KV] = []  # the same as the codec gets them, with the fast run's last digits
         self.rounded: list[KV] = []  # and as it gives them back, if it rounds each token on its own
+        self.sample: KV | None = None  # `given`, as it was when the default codec learned its means
         self.state: dict[str, Any] = {}
 
     @property
@@ -148,6 +154,15 @@ class SlowLayer:
             self.error = _attention_error(recording.output - out, weights, self.history)
         return out
 
+    def follow(self, write: Write) -> None:
+        """Do to the history what the policy has asked of the store."""
+        codec = self.cache.like.store_choice.codec
+        self.exact = [_written(_join(self.exact), write)]
+        if codec is not None and self.given:
+            given = _written(_join(self.given), write, fills_groups=isinstance(codec, kivi.KiviCodec))
+            self.given = [given]
+            self.rounded = [given.map(lambda x: codec.slow_round(x).to(x.dtype))]
+
     def _remember(self, new: KV, recording: Recording) -> KV:
         """All tokens so far, as the store would give them back."""
         choice = self.cache.like.store_choice
@@ -177,13 +192,32 @@ class SlowLayer:
 
     def _centred_and_rounded(self, codec: centred.CentredCodec) -> KV:
         given = _join(self.given)
+        if self.sample is None or self.sample.key.size(2) < centred.SAMPLE:
+            self.sample = given
         rotated_field = given.key if given.rope_key is None else given.rope_key
 
-        def rounded(x: Tensor) -> Tensor:
+        def rounded(x: Tensor, sample: Tensor) -> Tensor:
             is_rotated = x is rotated_field and self.policy.stores_rotated_keys
-            return codec.slow_round_sequence(x, frequencies(self.layer.rope, CPU) if is_rotated else torch.empty(0))
+            rotation = frequencies(self.layer.rope, CPU) if is_rotated else torch.empty(0)
+            return codec.slow_round_sequence(x, sample, rotation)
 
-        return given.map(rounded)
+        return given.map(rounded, self.sample)
+
+
+def _written(history: KV, write: Write, fills_groups: bool = False) -> KV:
+    """The (1, G, positions, D) fields after a write. KIVI makes a written group's grids from its stored tokens."""
+    history = history.map(Tensor.clone)
+    complete = history.key.size(2) // kivi.GROUP * kivi.GROUP if fills_groups else 0
+    for field, new in zip(history.fields, write.kv.fields, strict=True):
+        for head in range(field.size(1)):
+            own_set = head % write.positions.size(1)
+            positions = write.positions[0, own_set]
+            slots = write.is_changed[0, own_set].nonzero().flatten()
+            for slot in slots[positions[slots] < complete].tolist():  # a stored token stands in for the evicted ones
+                first = int(positions[slot]) // kivi.GROUP * kivi.GROUP
+                field[0, head, first : first + kivi.GROUP] = new[0, head, slot]
+            field[0, head, positions[slots]] = new[0, head, slots]
+    return history
 
 
 def _attention_error(error: Tensor, weights: Tensor, history: History) -> float:

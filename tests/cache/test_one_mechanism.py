@@ -21,7 +21,7 @@ from minigpt.cache.policies import POLICIES
 from minigpt.decoding import Sampler
 
 NEW_TOKENS = 9
-SCORED = ["snapkv", "h2o", "tova", "keynorm", "expected", "kvzip", "random"]
+SCORED = ["snapkv", "h2o", "tova", "keynorm", "keydiff", "rkv", "expected", "kvzip", "random"]
 SHAPES = [{}, {}, {}, {"sliding_window": 20}, {"landmark_block": 4}, *DESIGNS.values()]
 
 

@@ -13,7 +13,7 @@ from minigpt.cache.policies.h2o import H2O
 from minigpt.lab.inspector.page import trace_of
 from minigpt.lab.slow_cache import SlowCache
 
-SCORED = ["snapkv", "h2o", "tova", "keynorm", "expected", "kvzip", "random"]
+SCORED = ["snapkv", "h2o", "tova", "keynorm", "keydiff", "rkv", "expected", "kvzip", "random"]
 SHAPES = [*((kind, None) for kind in ATTENTIONS), ("gqa", "decoupled"), ("gqa", "learned")]
 QUICK_SHAPES = [("gqa", None), ("mla", None)]
 SETTINGS = [
@@ -23,6 +23,8 @@ SETTINGS = [
     ("h2o", {"allocation": "adaptive", "sinks": 1, "recent": 2, "store": "fixed"}),
     ("h2o", {"allocation": "adaptive", "kv_codec": "kivi", "kv_tail": 2}),
     ("keynorm", {"allocation": "adaptive", "sinks": 2}),
+    ("keydiff", {"allocation": "adaptive"}),
+    ("rkv", {"allocation": "adaptive", "every": 3, "observation_window": 2, "kernel_size": 3}),
     ("tova", {"allocation": "pyramid", "evict": "once"}),
     ("expected", {"allocation": "uniform", "kv_codec": "turbo", "kv_bits": 2}),
     ("expected", {"allocation": "adaptive", "evict": "always"}),

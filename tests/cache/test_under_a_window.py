@@ -9,7 +9,7 @@ import minigpt
 from helpers import assert_same, feed, tiny_model, tokens
 from minigpt.lab.slow_cache import SlowCache
 
-SCORED = ["snapkv", "h2o", "tova", "keynorm", "expected", "kvzip", "random"]
+SCORED = ["snapkv", "h2o", "tova", "keynorm", "keydiff", "rkv", "expected", "kvzip", "random"]
 WINDOW = 16
 CHUNKS = [9, 9, 9, 9, 4, *[1] * 18, 5, 1]  # a prompt of 40, an answer longer than the window, and another turn
 
@@ -23,7 +23,9 @@ def logits_and_sizes(model, cache):
 @pytest.mark.parametrize("name", SCORED)
 def test_a_budget_that_holds_all_visible_tokens_loses_nothing(name):
     model = tiny_model(sliding_window=WINDOW, n_layers=1)
-    logits, sizes = logits_and_sizes(model, model.new_cache(name, budget=WINDOW - 1))
+    logits, sizes = logits_and_sizes(
+        model, model.new_cache(name, budget=WINDOW - 1, every=1 if name == "rkv" else None)
+    )
     assert_same(logits, model(tokens(sum(CHUNKS))))
     assert max(sizes[4:]) == WINDOW - 1  # what the full cache stores
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from helpers import ROOT, start_script
+from helpers import ROOT, manuals_classes, start_script
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -45,7 +45,6 @@ def test_the_tours_debugger_commands_show_what_the_tour_says(heading, stops):
 
 
 def test_the_manuals_own_classes_print_nothing_when_a_command_imports_them(cli, tmp_path):
-    classes = [block for block in blocks(ROOT / "docs/extending.md") if re.search("^class ", block, re.MULTILINE)]
-    (tmp_path / "mine.py").write_text("\n".join(classes))
+    (tmp_path / "mine.py").write_text(manuals_classes())
     flags = ["--cache", f"{tmp_path}/mine.py:Fading", "--kv-codec", f"{tmp_path}/mine.py:Signs"]
     assert len(cli("infer", *flags, "--max-new-tokens", 2, "--json").json["token_ids"]) == 2

@@ -56,6 +56,7 @@ IN_ONE_CALL = [
     {"policy": "tova", "budget": 12, "store": "paged", "page_size": 4},
     {"policy": "tova", "budget": 12, "allocation": "pyramid"},
     {"policy": "keynorm", "budget": 12, "every": 7},
+    {"policy": "keydiff", "budget": 12},
     {"policy": "quest", "budget": 26, "page_size": 3, "dense_layers": 1},
     {"policy": "quest", "budget": 8, "store": "paged"},
 ]
