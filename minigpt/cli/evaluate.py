@@ -1,5 +1,6 @@
-"""`minigpt eval perplexity` and `minigpt eval passkey`."""
+"""`minigpt eval perplexity`, `minigpt eval passkey` and `minigpt eval harness`."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from minigpt.data.tokenizer import Tokenizer
     from minigpt.model import Model
 
+log = logging.getLogger(__name__)
+
 LONGEST = 1 << 22  # tokens
+WHOLE_TEXT = 1 << 23  # characters; tokenising more takes minutes and gigabytes
 CHARACTERS_PER_TOKEN = 16  # a generous estimate, so that only the start of a large file is read
 BINS = 8
 
@@ -100,7 +104,7 @@ def _opening_chat_ids(data: "Source", tokenizer: "Tokenizer", length: int) -> li
 
 @dataclass(frozen=True)
 class PerplexityOptions(EvalOptions):
-    """Measure how well a model predicts the start of a text through a cache (lower perplexity is better).
+    """Measure how well a model predicts a text through a cache (lower perplexity is better).
 
     Examples:
       minigpt eval perplexity --model mla --data my_book.txt
@@ -109,16 +113,19 @@ class PerplexityOptions(EvalOptions):
     Common flags:
       --model NAME    A model from `minigpt zoo`, the folder of a training run, or a Hugging Face id.
       --data PATH     The text to score. Choose one that the model was not trained on.
-      --length N      How many of its tokens to read.
+      --length N      Read only so many of its tokens, and not the whole text.
       --cache NAME    Which tokens the cache keeps and reads: full, streaming, snapkv, ..., or file.py:Class.
       --budget N      How many tokens that is.
       --kl            Also measure how far the predictions are from those of the full cache.
     """
 
     length: int | None = None
-    """How many tokens to read. Default: 1,024, or fewer if the context or the text is shorter."""
+    """How many tokens to read. Default: all of --data, or 1,024 of the built-in text."""
+    window_length: int | None = None
+    """How many tokens go through one cache. Default: --length, or else 1,024; or the context, if that is shorter."""
     prompt_tokens: int | None = None
-    """How many of those are the prompt, which is not scored. Default: 1, or 3/4 if the method needs a prompt."""
+    """How many tokens of a window are its prompt, which the window before has scored. Default: 1, or 3/4 if the
+    method needs a prompt."""
     kl: bool = False
     """Also run the full cache, and give the KL divergence from it."""
 
@@ -149,6 +156,39 @@ class PasskeyOptions(EvalOptions):
     """Whether the question comes after the text is compressed, or before, so that a method can look at it."""
 
 
+@dataclass(frozen=True)
+class HarnessOptions:
+    """Run tasks of lm-evaluation-harness through a cache. It needs the lm_eval package.
+
+    Examples:
+      minigpt eval harness --model distilbert/distilgpt2 --tasks my_task.yaml
+      minigpt eval harness --model distilbert/distilgpt2 --tasks my_task.yaml --cache snapkv --budget 64 --limit 100
+
+    Common flags:
+      --model NAME      A model from `minigpt zoo`, the folder of a training run, or a Hugging Face id.
+      --tasks NAME ...  The harness's tasks, which download their data, or YAML files of your own.
+      --cache NAME      Which tokens the cache keeps and reads: full, streaming, snapkv, ..., or file.py:Class.
+      --budget N        How many tokens that is.
+      --limit N         Use only the first N documents of each task.
+    """
+
+    tasks: tuple[str, ...] = ()
+    """Names of the harness's tasks, or YAML files that define tasks."""
+    limit: int | None = None
+    """Use only so many documents of each task. Default: all."""
+    num_fewshot: int | None = None
+    """How many solved examples come before each question. Default: what the task says."""
+    json: bool = False
+    """Print the result as one JSON object, instead of text."""
+    source: ModelOptions = field(default_factory=ModelOptions)
+    cache: CacheOptions = field(default_factory=CacheOptions)
+
+
+def split_at_commas(tasks: Sequence[str]) -> list[str]:
+    """A file's name may hold a comma."""
+    return [task for each in tasks for task in ([each] if Path(each).is_file() else each.split(","))]
+
+
 def _default_length(model: "Model", reserved: int = 0) -> int:
     return min(1024, model.config.max_seq_len - reserved)
 
@@ -161,30 +201,44 @@ def perplexity(args: Sequence[str], prog: str) -> None:
     from minigpt.report.plots import position_plot, save_plot
 
     data = options.open_data()
-    text = _opening_text(data, CHARACTERS_PER_TOKEN * (options.length or 1024))
+    length = options.length or (None if options.data else 1024)
+    characters = CHARACTERS_PER_TOKEN * length if length else WHOLE_TEXT
+    text = _opening_text(data, characters)
+    if length is None and len(text) >= characters:
+        log.warning("Reading only the first %s characters; give --length to read more.", f"{characters:,}")
     model, tokenizer = options.source.load()
-    length = options.length or _default_length(model)
-    is_chat = tokenizer.chat_template is not None and data.holds_conversations()
-    ids = _opening_chat_ids(data, tokenizer, length) if is_chat else tokenizer.encode(options.spelt(text, tokenizer))
-    ids = ids[:length]
+    if tokenizer.chat_template is not None and data.holds_conversations():
+        ids = _opening_chat_ids(data, tokenizer, length or LONGEST)[:length]
+    else:
+        ids = tokenizer.encode(options.spelt(text, tokenizer))[:length]
     require(len(ids) >= (options.length or 0), f"The text has {len(ids)} tokens; give a longer one, or lower --length.")
     cache = options.cache.new_cache(model)
-    result = perplexity(model, ids, cache, prompt_tokens=options.prompt_tokens, kl=options.kl, progress=True)
+    window = options.window_length
+    if window is None and options.length is None:
+        window = _default_length(model)
+    result = perplexity(
+        model, ids, cache, prompt_tokens=options.prompt_tokens, kl=options.kl, progress=True, window_length=window
+    )
 
     of_full = None
-    if result.prompt_tokens > 1 and options.cache.cache != "full" and len(ids) <= model.config.max_seq_len:
+    if result.prompt_tokens > 1 and options.cache.cache != "full" and result.window_length <= model.config.max_seq_len:
         # On its own, the full cache would be scored on other tokens, and could then seem to be the worse.
-        of_full = perplexity(model, ids, prompt_tokens=result.prompt_tokens).perplexity
+        of_full = perplexity(
+            model, ids, prompt_tokens=result.prompt_tokens, window_length=result.window_length
+        ).perplexity
 
-    width = math.ceil(len(result.losses) / BINS)
-    bins = {result.prompt_tokens + i: mean(result.losses[i : i + width]) for i in range(0, len(result.losses), width)}
+    scored = result.window_length - result.prompt_tokens  # in each window
+    by_position = [mean(result.losses[offset::scored]) for offset in range(scored)]
+    width = math.ceil(scored / BINS)
+    bins = {result.prompt_tokens + i: mean(by_position[i : i + width]) for i in range(0, scored, width)}
     if options.plot:
         save_plot(position_plot(list(bins), list(bins.values()), f"Perplexity {result.perplexity:.2f}"), options.plot)
     if options.json:
         print_json({"length": len(ids), **asdict(result), "full_perplexity": of_full})
         return
     print_table(["from position", "loss"], [(position, f"{loss:.3f}") for position, loss in bins.items()])
-    print(f"\nPerplexity {result.perplexity:.3f} over tokens {result.prompt_tokens:,} to {len(ids) - 1:,}.")
+    windows = f", in windows of {result.window_length:,}" if result.window_length < len(ids) else ""
+    print(f"\nPerplexity {result.perplexity:.3f} over tokens {result.prompt_tokens:,} to {len(ids) - 1:,}{windows}.")
     if of_full is not None:
         print(f"The full cache has a perplexity of {of_full:.3f} over the same tokens.")
     if options.cache.chunk_size and not cache.chunk_invariant:
@@ -192,7 +246,7 @@ def perplexity(args: Sequence[str], prog: str) -> None:
     if result.kl_from_full is not None:
         print(f"KL divergence from the full cache: {result.kl_from_full:.4f} nats per token.")
     stored = f"{format_bytes(result.cache_bytes)} and {result.tokens_stored:,.0f} tokens stored"
-    print(f"At the end: {stored}, {result.tokens_read:,.0f} tokens read per step.")
+    print(f"At the end{' of a window' if windows else ''}: {stored}, {result.tokens_read:,.0f} tokens read per step.")
 
 
 def passkey(args: Sequence[str], prog: str) -> None:
@@ -231,3 +285,30 @@ def passkey(args: Sequence[str], prog: str) -> None:
             for row in rows
         ],
     )
+
+
+def harness(args: Sequence[str], prog: str) -> None:
+    options = parse_with_cache(HarnessOptions, args, prog)
+    require(options.tasks, "Give --tasks: names of the harness's tasks, or YAML files that define tasks.")
+    require_integer("limit", options.limit)
+    require_integer("num_fewshot", options.num_fewshot, low=0)
+    from minigpt.lab.harness import LM, run_tasks
+
+    model, tokenizer = options.source.load()
+    lm = LM(model, tokenizer, options.cache.new_cache(model))
+    results = run_tasks(lm, split_at_commas(options.tasks), options.limit, options.num_fewshot)
+    if options.json:
+        print_json({"model": model.name, "cache": lm.empty.policy.label(), "results": results})
+        return
+    rows = []
+    for task, scores in results.items():
+        for key, score in scores.items():
+            metric, comma, answer_filter = key.partition(",")  # such as "acc,none", beside "acc_stderr,none"
+            if comma and not metric.endswith("_stderr"):
+                error = scores.get(f"{metric}_stderr,{answer_filter}", "N/A")
+                rows.append([task, key.removesuffix(",none"), _rounded(score), _rounded(error)])
+    print_table(["task", "metric", "score", "standard error"], rows)
+
+
+def _rounded(score: object) -> object:
+    return f"{score:.4f}" if isinstance(score, float) else score

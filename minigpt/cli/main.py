@@ -27,6 +27,7 @@ COMMANDS = {
     "eval perplexity": ("evaluate:perplexity", "measure how well a model predicts a text with a given cache"),
     "eval passkey": ("evaluate:passkey", "hide a passkey in a long text, and test whether the model recalls it"),
     "eval sweep": ("sweep:main", "rank cache methods at several budgets, on the same samples of several tasks"),
+    "eval harness": ("evaluate:harness", "run tasks of lm-evaluation-harness with a given cache"),
     "export hf": ("export:hf", "save a model in the format of Hugging Face transformers"),
     "export gguf": ("export:gguf", "save a Llama-shaped model for llama.cpp"),
     "export coreml": ("coreml:export", "convert a model for Apple's Neural Engine"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from minigpt.cli.evaluate import DataOptions
+from minigpt.cli.evaluate import DataOptions, split_at_commas
 from minigpt.cli.options import ModelOptions
 from minigpt.cli.parsing import parse
 from minigpt.errors import InputError
@@ -53,7 +53,7 @@ class SweepOptions(DataOptions):
     """How many tokens each method keeps or reads. A number below 1 is a share of the context."""
     tasks: tuple[str, ...] = ("needle", "perplexity", "kl")
     """Any of needle, multikey, multivalue, perplexity, kl and decode, or a JSON Lines file whose records have a
-    context, a question and answers."""
+    context, a question (or input) and answers."""
     baseline: str = "full"
     """The method from which each row's paired difference is taken, at the same budget. Write it as in --caches."""
     length: int | None = None
@@ -62,6 +62,10 @@ class SweepOptions(DataOptions):
     """How many samples each task has. Default: 20 for needles, 6 for perplexity, kl and decode, and all of a file."""
     question: Literal["after", "before"] = "after"
     """Whether the question comes after the context is compressed, or before, so that a method can look at it."""
+    metric: Literal["contains", "f1"] = "contains"
+    """How answers to a file's questions are scored: 1 if they contain a right answer (contains), or token F1 (f1)."""
+    max_new_tokens: int = 32
+    """How many tokens an answer to a file's question may have."""
     seed: int = 0
     """Chooses the passages and the needles."""
     out: Path = Path("runs/sweep")
@@ -87,7 +91,7 @@ def main(args: Sequence[str], prog: str) -> None:
         text,
         listed_items(options.caches) or None,
         budgets,
-        [task for each in options.tasks for task in ([each] if Path(each).is_file() else each.split(","))],
+        split_at_commas(options.tasks),
         length=options.length,
         samples=options.samples,
         question=options.question,
@@ -95,6 +99,8 @@ def main(args: Sequence[str], prog: str) -> None:
         out=options.out,
         progress=True,
         baseline=options.baseline,
+        metric=options.metric,
+        max_new_tokens=options.max_new_tokens,
     )
     if options.json:
         print_json(result.as_json())

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from minigpt.cache.cache import Cache
 from minigpt.cache.formula import cache_bytes
@@ -16,7 +16,7 @@ from minigpt.errors import require, require_choice, require_integer, require_see
 from minigpt.lab.entrants import FULL, Entrant, Method, entrants_of
 from minigpt.lab.journal import Journal, key_of
 from minigpt.lab.ranking import rows_of
-from minigpt.lab.tasks import NEEDLE_TASKS, TEXT_TASKS, Sample, SampleMaker
+from minigpt.lab.tasks import ANSWER_TOKENS, NEEDLE_TASKS, TEXT_TASKS, Sample, SampleMaker
 from minigpt.lab.trials import Trial, run_trials
 from minigpt.model import Model
 from minigpt.report.sweep import EVICT_EVERY, SweepResult
@@ -45,19 +45,23 @@ def sweep(
     out: str | Path | None = None,
     progress: bool = False,
     baseline: str = "full",
+    metric: Literal["contains", "f1"] = "contains",
+    max_new_tokens: int = ANSWER_TOKENS,
 ) -> SweepResult:
     """Compare `caches` with the full cache and with random eviction. docs/sweep.md describes the tasks.
 
     A cache is a name, such as "snapkv,allocation=adaptive", or an instance of a policy or a codec. A budget below 1
     is a share of the context. `question` says whether it comes after the context is compressed, or before.
     Each row has its paired difference from the method that the table calls `baseline`, which is run if it is missing.
+    `metric` and `max_new_tokens` are for the records of a task file that don't have those fields themselves.
     With `out`, the results are written to that folder, and trials that it already holds are not run again.
     """
     length = min(DEFAULT_LENGTH, model.config.max_seq_len) if length is None else length
     _check_settings(model, caches, budgets, tasks, length, samples, question, seed)
     require(text is None or isinstance(text, str), "text must be the text itself; read your file first.")
     maker = SampleMaker(tokenizer, tokenizer.spellable(python_reference()) if text is None else text, length, seed)
-    samples_of = {str(task): _samples(maker, str(task), samples, model) for task in tasks}
+    of_records = {"metric": metric, "max_new_tokens": max_new_tokens}
+    samples_of = {str(task): _samples(maker, str(task), samples, model, of_records) for task in tasks}
     contexts = [_compressed_tokens(sample) for each in samples_of.values() for sample in each]
     in_tokens = _in_tokens(budgets, contexts)
     entrants = entrants_of(model, caches, in_tokens)
@@ -67,7 +71,7 @@ def sweep(
 
     runner = _Runner(model, tokenizer, entrants, Journal(None if out is None else Path(out).expanduser()), question)
     # perplexity and kl have the same samples, which run once.
-    distinct = {}
+    distinct: dict[str, tuple[str, int, Sample]] = {}
     for task, of_task in samples_of.items():
         distinct |= {repr(sample): (task, number, sample) for number, sample in enumerate(of_task)}
     trials = {name: runner.run(*distinct[name]) for name in with_progress(list(distinct), "Samples", progress, 20)}
@@ -105,10 +109,13 @@ class _Runner:
     def run(self, task: str, number: int, sample: Sample) -> list[Trial]:
         """One trial for each entrant."""
         question = self.question if sample.references else None
-        keys = [each and key_of(self.model_identity, asdict(sample), question, each) for each in self.identities]
+        fields = asdict(sample)
+        if sample.metric == "contains":  # trials from before there were other metrics keep their keys
+            del fields["metric"]
+        keys = [each and key_of(self.model_identity, fields, question, each) for each in self.identities]
         trials = {index: self.journal.trials[key] for index, key in enumerate(keys) if key in self.journal.trials}
         self.reused += len(trials)
-        about_sample = {"task": task, "sample": number, "sample_hash": key_of(asdict(sample)), "question": question}
+        about_sample = {"task": task, "sample": number, "sample_hash": key_of(fields), "question": question}
 
         missing = [index for index in range(len(keys)) if index not in trials]
         full_bytes = int(cache_bytes(self.model.config, _compressed_tokens(sample), self.model.dtype.itemsize))
@@ -128,7 +135,7 @@ class _Runner:
     def _new_cache(self, entrant: Entrant, sample: Sample) -> Cache:
         """A method that evicts only after the prompt would keep all of a decoded text, so we make it go on evicting."""
         cache = entrant.new_cache(self.model)
-        policy = getattr(cache.policy, "inner", cache.policy)  # CritiPrefill wraps the policy that evicts
+        policy: Any = getattr(cache.policy, "inner", cache.policy)  # CritiPrefill wraps the policy that evicts
         stops_evicting = isinstance(policy, Scored) and policy.evict != "always" and "evict" not in entrant.options
         if not (sample.is_mostly_decoded and stops_evicting):
             return cache
@@ -137,7 +144,9 @@ class _Runner:
         return self.model.new_cache(replace(policy, evict="always", every=EVICT_EVERY))
 
 
-def _samples(maker: SampleMaker, task: str, count: int | None, model: Model) -> list[Sample]:
+def _samples(
+    maker: SampleMaker, task: str, count: int | None, model: Model, of_records: dict[str, Any]
+) -> list[Sample]:
     if task in TEXT_TASKS:
         return [maker.of_text(number, task == "decode") for number in range(count or DEFAULT_PASSAGES)]
     if task in NEEDLE_TASKS:
@@ -145,7 +154,7 @@ def _samples(maker: SampleMaker, task: str, count: int | None, model: Model) -> 
     path = Path(task).expanduser()
     known = ", ".join([*NEEDLE_TASKS, *TEXT_TASKS])
     require(path.is_file(), f"{task} is neither a task nor a file; choose from {known}, or name a JSON Lines file.")
-    return maker.from_file(path, count, model.config.max_seq_len)
+    return maker.from_file(path, count, model.config.max_seq_len, of_records)
 
 
 def _compressed_tokens(sample: Sample) -> int:

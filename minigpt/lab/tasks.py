@@ -4,18 +4,23 @@ The needle tasks follow RULER (Hsieh et al., 2024). A *needle* is a sentence tha
 of seven digits, and it is hidden in a passage of running text.
 """
 
+import logging
 import random
 import re
 import string
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from minigpt.data import chat
 from minigpt.data.json_records import read_objects
 from minigpt.data.spelling import spellable_text
 from minigpt.data.tokenizer import Tokenizer
-from minigpt.errors import InputError, require
+from minigpt.errors import InputError, require, require_choice, require_integer
+
+log = logging.getLogger(__name__)
 
 NEEDLE_TASKS = {"needle": (1, 1), "multikey": (4, 1), "multivalue": (1, 4)}  # keys, and values for each key
 TEXT_TASKS = ("perplexity", "kl", "decode")
@@ -24,6 +29,8 @@ SCORED_TOKENS = 32  # after each context of a text task
 DECODE_PROMPT = 16  # tokens; the task decode feeds all the others one at a time
 TOKENS_PER_VALUE = 12  # that an answer may take
 ANSWER_TOKENS = 32  # for a question from a file
+METRICS = ("contains", "f1")
+RECORD = '{"context": "...", "question": "...", "answers": ["..."]}'
 CHARACTERS_PER_TOKEN = 16  # a generous estimate
 
 NEEDLE = " One of the secret numbers for {key} is {value}."
@@ -40,15 +47,35 @@ class Sample:
     references: tuple[str, ...] = ()  # what the answer should contain; none in a text task
     needs_all: bool = True  # if False, any one reference is a right answer
     answer_tokens: int = 0
+    metric: str = "contains"
 
     @property
     def is_mostly_decoded(self) -> bool:
         return not self.references and len(self.following) > len(self.context)
 
     def score(self, answer: str) -> float:
-        """The share of the references that occur in the answer, ignoring case."""
+        """The share of the references that occur in the answer, ignoring case; or else the best token F1."""
+        if self.metric == "f1":
+            return max(token_f1(answer, reference) for reference in self.references)
         found = [_comparable(reference) in _comparable(answer) for reference in self.references]
         return sum(found) / len(found) if self.needs_all else float(any(found))
+
+
+def token_f1(answer: str, reference: str) -> float:
+    """The harmonic mean of precision and recall over words, as SQuAD and LongBench score their questions."""
+    given = Counter(_words(answer))
+    wanted = Counter(_words(reference))
+    shared = (given & wanted).total()
+    return 2 * shared / (given.total() + wanted.total()) if shared else 0.0
+
+
+def _words(text: str) -> list[str]:
+    """Punctuation and articles don't count. Chinese and Japanese have no spaces, so each character is a word."""
+    kept = [
+        each for each in _comparable(text) if each not in string.punctuation and unicodedata.category(each)[0] != "P"
+    ]
+    words = re.findall(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+", "".join(kept))
+    return [word for word in words if word not in ("a", "an", "the")]
 
 
 def _comparable(text: str) -> str:
@@ -106,30 +133,42 @@ class SampleMaker:
         values = tuple(value for key, value in facts if key == keys[0])
         return Sample(self.opening + passage, following, values, answer_tokens=answer_tokens)
 
-    def from_file(self, path: Path, count: int | None, context: int) -> list[Sample]:
-        """The file's first `count` records. Each must fit the model's `context`."""
-        example = '{"context": "...", "question": "...", "answers": ["..."]}'
+    def from_file(self, path: Path, count: int | None, context: int, defaults: dict[str, Any]) -> list[Sample]:
+        """The file's first `count` records, for a model with this `context`. `defaults` fill the fields they lack."""
         samples = []
-        for where, record in read_objects(path, example):
-            answers = record.get("answers", record.get("answer"))
-            answers = answers if isinstance(answers, list) else [answers]
-            answers = [str(each) if type(each) in (int, float) else each for each in answers]
-            texts = [record.get("context"), record.get("question"), *answers]
-            is_complete = answers and all(isinstance(each, str) and each.strip() for each in texts)
-            require(is_complete, f"{where} needs a context, a question and an answer, as in {example}.")
+        for where, record in read_objects(path, RECORD):
             try:
-                (ids,) = self.tokenizer.encode_continuations([record["context"]])
-                following = self._question(record["question"], "" if self.tokenizer.chat_template else "Answer:")
+                given = {name: value for name, value in record.items() if value is not None}
+                samples.append(self._of_record(defaults | given, context))
+                require(samples[-1].metric == samples[0].metric, "Its metric is not the first record's; use just one.")
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
-            references = tuple(each.strip() for each in answers)
-            samples.append(Sample(self.opening + ids, following, references, False, ANSWER_TOKENS))
-            needed = len(self.opening + ids + following) + ANSWER_TOKENS
-            require(needed <= context, f"{where} takes {needed} tokens, and the model has {context}; shorten it.")
             if len(samples) == count:
                 break
-        require(samples, f"{path} has no records; write one on each line, such as {example}.")
+        require(samples, f"{path} has no records; write one on each line, such as {RECORD}.")
         return samples
+
+    def _of_record(self, record: dict[str, Any], context: int) -> Sample:
+        answers = record.get("answers", record.get("answer"))
+        answers = answers if isinstance(answers, list) else [answers]
+        answers = [str(each) if type(each) in (int, float) else each for each in answers]
+        question: Any = record.get("question", record.get("input"))  # LongBench's may be empty
+        has_texts = all(isinstance(each, str) and each.strip() for each in [record.get("context"), *answers])
+        is_complete = answers and has_texts and isinstance(question, str)
+        require(is_complete, f"A record needs a context, a question (or input) and an answer, as in {RECORD}.")
+        answer_tokens = record["max_new_tokens"]
+        require_integer("max_new_tokens", answer_tokens)
+        require_choice("metric", record["metric"], METRICS)
+
+        (ids,) = self.tokenizer.encode_continuations([record["context"]])
+        following = self._question(question, "" if self.tokenizer.chat_template else "Answer:")
+        room = context - len(self.opening + following) - answer_tokens
+        require(room > 0, f"The question and its answer fill the model's context of {context}; shorten them.")
+        if len(ids) > room:
+            log.warning("Some records don't fit the model's context of %d, and lose their middle.", context)
+            ids = ids[: room // 2] + ids[room // 2 - room :]  # as LongBench does
+        references = tuple(each.strip() for each in answers)
+        return Sample(self.opening + ids, following, references, False, answer_tokens, record["metric"])
 
     def _question(self, question: str, answer_opening: str) -> list[int]:
         return self.tokenizer.encode_continuations([f"\n\n{question}{self.before_answer}{answer_opening}"])[0]

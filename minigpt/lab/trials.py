@@ -132,13 +132,14 @@ def _add_scores(trials: Sequence[Trial], logits: Tensor, targets: Sequence[int])
 
 
 def _answer(model: Model, tokenizer: Tokenizer, sample: Sample, logits: Tensor, caches: Sequence[Cache]) -> list[Trial]:
-    """Decode greedily from the (caches, vocab_size) logits. An answer that already has full marks stops early."""
+    """Decode greedily from the (caches, vocab_size) logits. An answer stops once it contains all that it should."""
     greedy = Sampler(temperature=0, tokenizer_size=tokenizer.vocab_size)
     trials: dict[Request, Trial] = {}
 
     def read_answer(request: Request) -> None:
-        trials[request].answer = tokenizer.decode_continuation(request.answer)
-        if sample.score(trials[request].answer) == 1:
+        text = request.answer[:-1] if request.stop == "eos" else request.answer
+        trials[request].answer = tokenizer.decode_continuation(text)
+        if sample.metric == "contains" and sample.score(trials[request].answer) == 1:
             request.stop = "stop"
 
     for cache, own_logits in zip(caches, logits, strict=True):

@@ -16,6 +16,7 @@ from minigpt.system.files import write_json, write_text
 Against = Literal["cache_bytes", "tokens_read"]
 KL = "KL from the full cache, nats per token"
 LOWER_IS_BETTER = {"perplexity": "perplexity", "kl": KL, "decode": KL}
+METRIC_NAMES = {"contains": "share of right answers", "f1": "token F1"}
 EVICT_EVERY = 16  # in the task decode, for the methods that would evict only after the prompt
 BASELINES = {"full": ("black", "*"), "random": ("grey", "x")}
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c564b", "#d55e00", "#6a3d9a", "#a6a600")
@@ -27,7 +28,7 @@ class Row:
     cache: str
     budget: int | None
     task: str
-    score: float  # a perplexity, a KL divergence, or else the share of right answers, from 0 to 1
+    score: float  # a perplexity, a KL divergence, or else the answers' mean score, from 0 to 1
     low: float  # this and `high` are the ends of its 95% confidence interval
     high: float
     cache_bytes: int  # this and `tokens_read` are means over the samples, at the first step that is scored
@@ -37,6 +38,7 @@ class Row:
     difference_low: float  # this and `difference_high` are the ends of its paired 95% confidence interval
     difference_high: float
     tied_with: list[tuple[str, int | None]]  # each cache and budget that a paired comparison can't tell from this one
+    metric: str | None  # how an answer is scored: contains or f1. None if the task asks no question.
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class SweepResult:
         for axes, (task, rows) in zip(panels, by_task.items(), strict=True):
             _draw(axes, rows, against)
             axes.set_title(self._title(task).replace(" (", "\n("), fontsize=10, parse_math=False)
-            axes.set_ylabel(LOWER_IS_BETTER.get(task, "share of right answers"))
+            axes.set_ylabel(LOWER_IS_BETTER.get(task) or METRIC_NAMES[str(rows[0].metric)])
         handles, labels = panels[0].get_legend_handles_labels()
         legend = figure.legend(handles, labels, loc="outside right center", frameon=False)
         for label in legend.get_texts():
@@ -99,7 +101,8 @@ class SweepResult:
     def _title(self, task: str) -> str:
         if task in LOWER_IS_BETTER:
             return f"{task} (lower is better)"
-        return f"{Path(task).name} (question {self.question} compression)"
+        metric = "token F1, " if self._by_task()[task][0].metric == "f1" else ""
+        return f"{Path(task).name} ({metric}question {self.question} compression)"
 
 
 def _cells(row: Row, ranking: list[Row]) -> list[object]:

@@ -78,7 +78,7 @@ REFUSALS = {
     "train --device cuda:99": "no device",
     "eval perplexity --length 1": "at least 2",
     f"eval perplexity --length {HUGE}": "at most",
-    "eval perplexity --length 1000": "context",
+    "eval perplexity --window-length 1000": "context",
     "eval passkey --model passkey --keys 0": "at least 1",
     "eval passkey --model passkey --length 1000": "context",
     "compare --seeds 0": "at least 1",

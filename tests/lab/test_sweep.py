@@ -3,9 +3,12 @@ import re
 import shutil
 
 import pytest
+import torch
+from scipy import stats
 
 import minigpt
 from helpers import ROOT, tiny_model
+from minigpt.cache.policies.snapkv import SnapKV
 from minigpt.data.sources import python_reference
 from minigpt.lab import intervals, sweep
 from minigpt.lab.tasks import NEEDLE_TASKS, SampleMaker
@@ -125,6 +128,63 @@ def test_a_trial_is_not_reused_for_a_method_whose_defaults_have_changed(cli, tmp
     assert "Took 6 finished trials" in outcome.err  # two each of full, random and token
 
 
+def test_differences_and_ties_follow_from_the_journals_samples(cli, tmp_path):
+    flags = ["--samples", 8, "--budgets", 8, 16, "--caches", "tova", "--baseline", "h2o", "--out", tmp_path]
+    rows = cli(*SMALL, "perplexity", *flags, "--json").json["rows"]
+    kl = {}
+    for record in map(json.loads, (tmp_path / "trials.jsonl").read_text().splitlines()[1:]):
+        of_method = kl.setdefault((record["cache"], record["budget"]), torch.zeros(8, dtype=torch.float64))
+        of_method[record["sample"]] = torch.tensor(record["trial"]["divergences"]).mean()
+    scores = {(row["task"], row["cache"], row["budget"]): row["score"] for row in rows}
+    for row in rows:
+        baseline = ("h2o", row["budget"] or 16)
+        assert row["difference"] == pytest.approx(row["score"] - scores[row["task"], *baseline])
+        if row["cache"] != "h2o" and row["task"] == "kl":
+            low, high = stats.ttest_rel(kl[row["cache"], row["budget"]], kl[baseline]).confidence_interval()
+            assert row["difference_low"] == pytest.approx(low, rel=0.02) or row["difference_high"] == pytest.approx(
+                high, rel=0.02
+            )  # the other end is widened for skewness
+        if row["cache"] != "h2o":
+            assert (list(baseline) in row["tied_with"]) == (row["difference_low"] <= 0 <= row["difference_high"])
+    assert "minus that of h2o" in (tmp_path / "table.txt").read_text()
+
+
+@pytest.mark.parametrize("method", ["snapkv", SnapKV(observation_window=8)])
+def test_the_decode_task_scores_a_text_that_is_evicted_from_as_it_arrives(method):
+    model, text = tiny_model(vocab_size=257), python_reference()[:50_000]
+    caches = [method, "snapkv,evict=once"]
+    full, _, evicting, once = minigpt.sweep(model, BYTES, text, caches, [0.25], ["decode"], length=64, samples=1).rows
+    sample = maker(64).of_text(0, is_mostly_decoded=True)
+    cache = model.new_cache("snapkv", budget=16, every=16)
+    alone = minigpt.perplexity(model, sample.context + sample.following, cache, prompt_tokens=16, kl=True)
+    assert evicting.score * 47 == pytest.approx(alone.kl_from_full * 48)  # the prefill's token is not scored
+    assert evicting.score > 1e-3 > once.score
+    assert evicting.tokens_read < 33 < once.tokens_read == full.tokens_read
+
+
+@pytest.mark.parametrize("is_in_records", [True, False])
+def test_a_longbench_file_is_scored_by_token_f1(tmp_path, is_in_records):
+    model, tokenizer = minigpt.load("gqa")
+    context = "To be, or not to be. " * 3
+    steps = minigpt.generate(model, tokenizer.encode(f"{context}\n\nWho?\nAnswer:"), 20, temperature=0)
+    answer = "".join(step.text for step in steps)
+    settings = {"metric": "f1", "max_new_tokens": 20}
+    record = {"input": "Who?", "context": context, "answers": ["zq", f"{answer} {answer}"], "length": 3, "_id": "x"}
+    (tmp_path / "qa.jsonl").write_text(json.dumps(record | settings if is_in_records else record))
+    keywords = {} if is_in_records else settings
+    result = minigpt.sweep(model, tokenizer, caches=["full"], tasks=[tmp_path / "qa.jsonl"], **keywords)
+    assert result.rows[0].score == pytest.approx(2 / 3)  # precision 1, and recall 1/2
+    assert "token F1" in repr(result)
+
+
+def test_a_record_that_is_too_long_loses_its_middle(tmp_path, caplog):
+    (tmp_path / "qa.jsonl").write_text(json.dumps({"context": "<" + "x" * 500 + ">", "input": "", "answers": ["a"]}))
+    (sample,) = maker().from_file(tmp_path / "qa.jsonl", None, 100, {"metric": "f1", "max_new_tokens": 9})
+    assert re.fullmatch("<x+>", BYTES.decode(sample.context))
+    assert len(sample.context + sample.following) == 100 - 9
+    assert "lose their middle" in caplog.text
+
+
 def test_questions_come_from_a_file(tmp_path):
     model, tokenizer = minigpt.load("gqa")
     records = [{"context": "To be, or not to be. " * 3, "question": "Who?", "answers": each} for each in (["e"], "zq")]
@@ -139,6 +199,8 @@ def test_questions_come_from_a_file(tmp_path):
     [
         (["--caches", "nope"], ["nope", "choose one of"]),
         (["--caches", "h2o,sinks=99"], ["h2o,sinks=99", "no choice"]),
+        (["--baseline", "nope"], ["nope", "choose one of"]),
+        (["--tasks", "qa.jsonl", "--max-new-tokens", 9999], ["line 1", "fill the model's context"]),
         (["--budgets", "1.5"], ["1.5", "share"]),
         (["--tasks", "needel"], ["needel", "multikey"]),
         (["--tasks", "needle"], ["can't spell"]),
