@@ -41,7 +41,7 @@ class StoreAccess:
         return self.lend(kv.map(Tensor.clone) if self.own.is_one_run else kv)
 
     def write(self, slots: Tensor, kv: KV) -> None:
-        """Give the (B, sets, n) `slots` the contents `kv`, as `read(slots)` has them. A -1 or an empty slot is skipped."""
+        """Give the (B, sets, n) `slots` new contents, shaped as `read(slots)`. A -1 or an empty slot is skipped."""
         self._check_write(slots, kv)
         self.require_nothing_changed()
         positions = self.own.positions.clone()

@@ -13,12 +13,12 @@ from minigpt.cache.codecs.grid import TokenCodec
 from minigpt.cache.codecs.kivi import KiviCodec, KiviStore
 from minigpt.cache.codecs.quantised import QuantisedStore
 from minigpt.cache.codecs.turbo import TurboCodec
-from minigpt.cache.lookup import import_class, require_no_arguments
 from minigpt.cache.policy import Policy
 from minigpt.cache.pool import PAGE_SIZE, Pool
 from minigpt.cache.store import Store
 from minigpt.config import Config
 from minigpt.errors import require, require_choice, require_integer, require_memory
+from minigpt.user_code import import_class, require_no_arguments
 
 log = logging.getLogger(__name__)
 

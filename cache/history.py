@@ -52,6 +52,7 @@ class History:
     values: Tensor  # (H, S, Dv)
     stored_keys: Tensor  # the same as `keys`, except that MLA's are never expanded
     kv_heads: int
+    stored_heads: int  # the same as `kv_heads`, except that MLA has 1
     sets: int  # how many different sets of tokens the heads can keep
     scale: float
     frequencies: Tensor  # RoPE's

@@ -8,13 +8,14 @@ from typing import Any
 from minigpt.cache.cache import Cache
 from minigpt.cache.codecs.codec import Codec
 from minigpt.cache.interface import CachedModel
-from minigpt.cache.lookup import find_policy, import_policy, require_no_arguments
+from minigpt.cache.lookup import find_policy, import_policy
 from minigpt.cache.policies import POLICIES, PREFILLS
 from minigpt.cache.policy import Policy
 from minigpt.cache.saving import read_cache
 from minigpt.cache.scored import Scored
 from minigpt.config import Config
 from minigpt.errors import InputError, require, require_choice
+from minigpt.user_code import require_no_arguments
 
 CACHE_OPTIONS = [name for name in inspect.signature(Cache).parameters if name not in ("config", "policy", "prefill")]
 DEFAULT_BUDGET = 256

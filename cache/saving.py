@@ -173,7 +173,7 @@ def _check_model(content: dict[str, Any], model: CachedModel, path: Path) -> Non
     another = f"{path} was filled by another model"
     way_out = "load it with that one, or prefill the text again"
     require(content["config"].keys() <= asdict(model.config).keys(), f"{path} needs a newer minigpt; upgrade it.")
-    require(same_shape(Config(**content["config"]), model.config), f"{another}, of another shape; {way_out}.")
+    require(same_shape(Config.from_json(content["config"]), model.config), f"{another}, of another shape; {way_out}.")
     require(
         content["dtype"] == dtype_name(model.dtype),
         f"{path} was filled in {content['dtype']} and the model is in {dtype_name(model.dtype)}; load the model with "

@@ -78,6 +78,7 @@ def plan(model: Model, source: str, settings: Settings) -> tuple[Manifest, list[
         not config.n_experts,
         "A model with experts can't be exported: routing at run time needs dynamic shapes; use another model.",
     )
+    require(not config.has_own_attention, "Only our own attentions can be exported; use another model.")
     require(config.mla_decode == "absorbed", "Only absorbed MLA can be exported; load it with mla_decode='absorbed'.")
     require(context <= config.max_seq_len, f"--context {context} exceeds the model's {config.max_seq_len}; lower it.")
     require(chunk <= context, f"--chunk {chunk} is longer than the context of {context}; lower it.")

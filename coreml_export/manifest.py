@@ -88,7 +88,7 @@ class Manifest:
         try:
             parts = {name: Part(**saved[name]) for name in ("embedding", "head")}
             bodies = tuple(Part(**body) for body in saved["bodies"])
-            saved |= parts | {"bodies": bodies, "config": Config(**saved["config"])}
+            saved |= parts | {"bodies": bodies, "config": Config.from_json(saved["config"])}
             manifest = cls(**saved)
             for name in ("context", "chunk"):
                 require_integer(name, saved[name] or 0, high=LONGEST_AXIS)

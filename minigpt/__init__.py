@@ -10,15 +10,18 @@ if not (Path(__file__).parent / "attention").is_dir():
 
 # Public names load on first use, so that a program loads only the modules that it needs.
 _HOMES = {
+    "Attention": "attention.own",
     "Cache": "cache.cache",
     "Codec": "cache.codecs.codec",
     "Config": "config",
     "Engine": "serving.engine",
+    "KV": "kernels.inputs",
     "Model": "model",
     "PlainCache": "cache.plain",
     "Policy": "cache.policy",
     "Scored": "cache.scored",
     "Tokenizer": "data.tokenizer",
+    "check_attention": "lab.conformance",
     "check_cache": "lab.conformance",
     "export_hf": "checkpoint.hf_export",
     "generate": "serving.generation",
@@ -34,6 +37,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from minigpt.attention.own import Attention as Attention
     from minigpt.cache.cache import Cache as Cache
     from minigpt.cache.codecs.codec import Codec as Codec
     from minigpt.cache.plain import PlainCache as PlainCache
@@ -44,6 +48,8 @@ if TYPE_CHECKING:
     from minigpt.checkpoint.native import save as save
     from minigpt.config import Config as Config
     from minigpt.data.tokenizer import Tokenizer as Tokenizer
+    from minigpt.kernels.inputs import KV as KV
+    from minigpt.lab.conformance import check_attention as check_attention
     from minigpt.lab.conformance import check_cache as check_cache
     from minigpt.lab.inspector.page import inspect as inspect
     from minigpt.lab.passkey import passkey as passkey

@@ -35,7 +35,6 @@ class Config(Shape):
     # Details of some pretrained families.
     local_rope_base: float | None = None  # if local layers have a base of their own, which is never scaled
     attention_scale: float | None = None  # multiplies q·k, in place of 1 / √head_dim
-    attention_gate: bool = False  # see attention/grouped.py
     query_bias: bool = False  # in MLA, whose queries otherwise have none
     sandwich_norms: bool = False  # see SandwichBlock in model.py
     scale_embeddings: bool = False  # multiply them by √d_model
@@ -58,6 +57,10 @@ class Config(Shape):
         for name, kind in _NESTED.items():
             if isinstance(getattr(self, name), dict):  # as a file holds it
                 object.__setattr__(self, name, kind(**getattr(self, name)))
+        if self.has_own_attention:
+            from minigpt.own_attention import resolved
+
+            object.__setattr__(self, "attention", resolved(self.attention))
         self._check_fields()
         self._fill_heads()
         self._fill_position()
@@ -124,6 +127,8 @@ class Config(Shape):
     @property
     def kv_sets(self) -> int:
         """How many of a layer's heads can keep different tokens: each KV head, unless they all share a field."""
+        if self.has_own_attention:
+            return self._measured[1]
         return 1 if self.attention == "mla" or self.shared_key_dim else self.n_kv_heads
 
     @property
@@ -150,8 +155,19 @@ class Config(Shape):
     @property
     def values_per_layer(self) -> int:
         """How many numbers a token stores in one layer, if that layer stores tokens."""
+        if self.has_own_attention:
+            return self._measured[0]
         own = self.kv_latent_dim or self.n_kv_heads * (self.key_dim + self.value_dim)
         return own + self.shared_key_dim
+
+    @property
+    def attention_class(self) -> Any:
+        """The user's own, or None."""
+        return getattr(self.attention, "cls", None)
+
+    @cached_property
+    def _measured(self) -> tuple[int, int]:
+        return self.attention_class.measure(self)
 
     @property
     def values_per_token(self) -> int:
@@ -189,6 +205,9 @@ class Config(Shape):
             value = getattr(self, field.name)
             if value is None:
                 require(field.default is None, f"{field.name} is missing; give it a value.")
+            elif field.name == "attention":
+                way_out = f"choose one of {', '.join(get_args(Attention))}, or name your own as file.py:Class"
+                require(self.has_own_attention or value in get_args(Attention), f"attention is {value!r}; {way_out}.")
             elif field.name in _CHOICES:
                 require_choice(field.name, value, get_args(_CHOICES[field.name]))
             elif field.type in (int, int | None):
@@ -221,6 +240,8 @@ class Config(Shape):
         divisors = [each for small in small_divisors for each in (small, self.n_heads // small)]
         divisor = min((each for each in divisors if each >= quarter), default=self.n_heads)
         kv_heads = {"gqa": self.n_kv_heads or divisor, "mqa": 1}.get(self.attention, self.n_heads)
+        if self.has_own_attention:
+            kv_heads = self.n_kv_heads or self.n_heads
         self._fill(n_kv_heads=kv_heads)
         require(
             self.n_kv_heads == kv_heads,
@@ -288,6 +309,7 @@ class Config(Shape):
             not self.share_kv or owners_of(self._kinds(), self.share_kv),
             f"Of the last {self.share_kv} layers, all are DeltaNet layers, which read no keys; raise share_kv.",
         )
+        require(not (self.share_kv and self.has_own_attention), "share_kv needs one of our attentions; leave it out.")
         require(
             not self.attention_gate or (self.attention != "mla" and not self.share_kv),
             "attention_gate is not implemented for MLA or with share_kv; leave one out.",
@@ -312,7 +334,6 @@ class Config(Shape):
 _NESTED = {"rope_scaling": RopeScaling, "deltanet": DeltaNetShape, "routing": Routing}
 _MAY_BE_ZERO = ("rope_dim", "landmark_block", "share_kv", "n_experts")
 _CHOICES = {
-    "attention": Attention,
     "position": Position,
     "style": Style,
     "norm": Norm,

@@ -45,7 +45,7 @@ class LayerConfig:
 
     index: int
     kind: LayerKind
-    attention: Attention
+    attention: str
     window: int | None  # how many of the latest tokens a query sees; None for all
     rope: RopeConfig
     reads_from: int | None  # the earlier layer whose keys and values it reads, if it has none of its own

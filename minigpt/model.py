@@ -188,6 +188,9 @@ def make_attention(config: Config, layer: LayerConfig) -> nn.Module:
         from minigpt.attention.deltanet import GatedDeltaNet
 
         return GatedDeltaNet(config, layer)
+    if config.has_own_attention:
+        require(config.values_per_layer, "This attention stores nothing.")  # measuring reports its other mistakes too
+        return config.attention_class(config, layer)
     if layer.attention == "mla":
         return LatentAttention(config, layer)
     if layer.reads_from is not None:

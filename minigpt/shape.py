@@ -1,9 +1,9 @@
 """The settings of an architecture that a user chooses. config.py checks them, and fills in their defaults."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from minigpt.layer_config import Activation, Attention
+from minigpt.layer_config import Activation
 
 Position = Literal["learned", "rope", "decoupled"]
 Style = Literal["llama", "gpt"]
@@ -24,8 +24,9 @@ class Shape:
     """The number of blocks."""
     max_seq_len: int = 256
     """The context length, in tokens."""
-    attention: Attention = "mha"
-    """Multi-head (mha), grouped-query (gqa), multi-query (mqa) or multi-head latent attention (mla)."""
+    attention: str = "mha"
+    """Multi-head (mha), grouped-query (gqa), multi-query (mqa) or multi-head latent attention (mla), or an attention
+    of your own as file.py:Class."""
     position: Position | None = None
     """How a token's position is encoded. Default: rope, or decoupled for MLA."""
     n_kv_heads: int | None = None
@@ -67,6 +68,8 @@ class Shape:
     """Dropout on the embedding, and on the outputs of attention and the MLP."""
     qk_norm: bool = False
     """Apply RMSNorm to each head's query and key."""
+    attention_gate: bool = False
+    """Gated attention: multiply attention's output by a sigmoid that each token computes for itself."""
     sliding_window: int | None = None
     """How many of the latest tokens a local layer's query sees, including its own. Without --layer-pattern, this
     makes every layer local. Default: a quarter of the context, if the pattern has local layers."""
@@ -89,6 +92,20 @@ class Shape:
             for name, value in asdict(self).items()
             if name not in _OPTIONAL or value != getattr(type(self), name)
         }
+
+    @classmethod
+    def from_json(cls, settings: dict[str, Any]) -> Self:
+        """The inverse of `as_json`. If a file names an attention of someone's own, that is not imported."""
+        if ":" in str(settings.get("attention")):
+            from minigpt.own_attention import OwnAttention
+
+            settings = settings | {"attention": OwnAttention(settings["attention"])}
+        return cls(**settings)
+
+    @property
+    def has_own_attention(self) -> bool:
+        """True if the attention is not one of ours. own_attention.py says how it is named."""
+        return isinstance(self.attention, type) or ":" in str(self.attention)
 
 
 # These are fields of Shape, and then of Config.

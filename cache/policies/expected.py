@@ -71,12 +71,11 @@ class ExpectedAttention(Scored):
         return min(16, self.budget // 4) if self.recent is None else self.recent
 
     def slow_score(self, history: History, sees: Tensor) -> Tensor:
-        config = history.config
         positions = range(history.first, history.length)
         unrotated = history.moved(history.queries, [-position for position in positions])
-        starts_again = config.attention == "mla" and config.mla_decode == "absorbed"
-        if starts_again and history.first == history.prompt_length:
-            history.state["queries"] = []
+        form = (history.kv_heads, unrotated.size(2))  # absorbed MLA has other queries than the prompt had
+        if history.state.get("form") != form:
+            history.state.update(form=form, queries=[])
         history.state.setdefault("queries", []).append(unrotated[:, max(0, self.sinks - history.first) :])
 
         identity = torch.eye(unrotated.size(2), dtype=torch.float64)[:, None].expand(-1, FUTURE, -1)

@@ -109,8 +109,7 @@ class KVzip(Scored):
             self.slow_evict(competing, [self.slow_score(history, history.stored()) for history in competing])
 
     def slow_score(self, history: History, sees: Tensor) -> Tensor:
-        kv_heads = 1 if history.config.attention == "mla" else history.kv_heads
-        groups = history.state["highest"].chunk(kv_heads)
+        groups = history.state["highest"].chunk(history.stored_heads)
         return torch.cat([group.amax(dim=0).expand_as(group) for group in groups])
 
     def __post_init__(self) -> None:

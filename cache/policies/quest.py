@@ -46,7 +46,10 @@ class Quest(Policy):
             return step.attend()
         if step.store.length <= self.budget:
             return step.attend()
-        require(step.expand is None, "Quest can't decode MLA in the same batch as a prompt; give it its own call.")
+        require(
+            step.expand is None,
+            "Quest reads keys as they are stored; decode on MLA's absorbed form, or use another method.",
+        )
 
         outputs = []
         for length, query in enumerate(step.query.split(1, dim=2), start=step.store.length - tokens + 1):

@@ -60,7 +60,10 @@ class Radar(Policy):
         size = self._segment_size(step)
         if size is None:
             return step.attend()
-        require(step.expand is None, "Radar can't decode MLA in the same batch as a prompt; give it its own call.")
+        require(
+            step.expand is None,
+            "Radar reads keys as they are stored; decode on MLA's absorbed form, or use another method.",
+        )
 
         segments, remainder = divmod(self._archived(step.store.length), size)
         count = self.top_blocks or (self._target - (remainder if self.budget else 0)) // size

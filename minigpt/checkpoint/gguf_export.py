@@ -150,7 +150,8 @@ def _add_shape(writer: Any, config: Config, vocab_size: int) -> None:
 
 def _require_llama(config: Config) -> None:
     refusal = "This model can't be exported to GGUF, where we write only Llamas:"
-    require(config.attention != "mla", f"{refusal} its attention is mla. Train with mha, gqa or mqa.")
+    is_grouped = config.attention in ("mha", "gqa", "mqa")
+    require(is_grouped, f"{refusal} its attention is {config.attention}. Train with mha, gqa or mqa.")
     for name, wanted in (LLAMA | {"value_dim": config.head_dim, "rope_dim": config.head_dim}).items():
         actual = getattr(config, name)
         require(actual == wanted, f"{refusal} its {name} is {actual}. Train with {name} {wanted}.")

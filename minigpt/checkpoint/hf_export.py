@@ -77,6 +77,7 @@ def hf_config(config: Config) -> dict[str, Any]:
             f"This model can't be exported: it has {name} {getattr(config, name)}, and we write only models whose "
             "layers are all alike and have no experts. Use minigpt.save, or train without that.",
         )
+    require(not config.has_own_attention, "transformers has no class for your own attention; use minigpt.save.")
     is_converted = config.attention == "mla" and config.attention_scale
     require(not is_converted, "A model from `minigpt convert` can't be exported: transformers has no class for it.")
     kind = _nearest_family(config)

@@ -27,6 +27,7 @@ def load(
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = torch.float32,
     mla_decode: MLADecode | None = None,
+    attention: str | type | None = None,
     compact: bool = False,
     weight_bits: int | None = None,
 ) -> tuple[Model, Tokenizer]:
@@ -35,6 +36,8 @@ def load(
     `revision` pins a model on the Hub to a branch, a tag or a commit's hash.
 
     `dtype="auto"` takes the 16-bit dtype that the weights are stored in, and otherwise float32.
+
+    A model with an attention of the user's own loads only if `attention` names that class, or it is already imported.
 
     With `compact`, matrices that are stored in 16 bits stay in 16 bits, and are upcast to `dtype` when they are used.
     This loses no precision, and `generate(fast=True)` is fastest on such a model.
@@ -48,7 +51,7 @@ def load(
     require_dtype(device, dtype)
     location = Location(source, revision)
     folder = location.folder
-    config = read_config(folder)
+    config = read_config(folder, attention)
     config = replace(config, mla_decode=mla_decode or config.mla_decode)
     bits = weight_bits or 16
     require_memory(
@@ -97,11 +100,12 @@ def load(
     return model, tokenizer
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path, attention: str | type | None = None) -> Config:
     content = read_json(folder / native.CONFIG)
     if "model_type" in content:
+        require(attention is None, "A pretrained model already has its attention; leave that out, or train a model.")
         return read_hf_config(content)
-    return native.read_config(content, folder / native.CONFIG)
+    return native.read_config(content, folder / native.CONFIG, attention)
 
 
 def _check_memory(config: Config, dtype: torch.dtype, device: torch.device) -> None:

@@ -15,6 +15,7 @@ from minigpt.config import Config
 from minigpt.data.tokenizer import Tokenizer
 from minigpt.errors import InputError, require
 from minigpt.model import Model
+from minigpt.own_attention import OwnAttention, resolved
 from minigpt.system.files import (
     WEIGHTS,
     atomic_file,
@@ -107,11 +108,15 @@ def write_description(config: Config, tokenizer: Tokenizer, folder: Path) -> Non
     write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **config.as_json()})
 
 
-def read_config(content: Mapping[str, Any], path: Path) -> Config:
+def read_config(content: Mapping[str, Any], path: Path, attention: str | type | None = None) -> Config:
+    """`attention` is the user's own class, if they have named it."""
     settings = dict(content)
     require_format(settings.pop("format_version", None), FORMAT_VERSION, path)
     unknown = sorted(settings.keys() - {field.name for field in fields(Config)})
     require(not unknown, f"{path} has settings that this version doesn't know: {unknown}; upgrade minigpt.")
+    recorded = str(settings.get("attention"))
+    if attention or ":" in recorded:
+        settings["attention"] = resolved(attention or OwnAttention(recorded), recorded)
     try:
         return Config(**settings)
     except (InputError, TypeError) as error:

@@ -9,7 +9,7 @@ import docstring_parser
 import tyro
 
 from minigpt.cache.policies import POLICIES, PREFILLS
-from minigpt.cli.parsing import glue_free_text, parse
+from minigpt.cli.parsing import flag_names, glue_free_text, parse
 from minigpt.errors import InputError
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Flag(NamedTuple):
 def parse_with_cache(options: type[Options], args: Sequence[str], prog: str | None) -> Options:
     """Like `parse`, for options with a field `cache`. The methods' own flags are added to theirs."""
     flags = {}
-    taken = _flag_names(options)
+    taken = flag_names(options)
     for flag in _flags_of_users_policy(args):
         if flag.option != "budget":  # every command has that one already
             flags[f"cache_{flag.option}" if flag.option in taken else flag.option] = flag
@@ -89,13 +89,6 @@ def parse_with_cache(options: type[Options], args: Sequence[str], prog: str | No
     parsed: Any = parse(extended, args, prog)
     given = {flags[name].option: value for name, value in asdict(parsed.method).items() if value is not None}
     return replace(parsed, cache=replace(parsed.cache, of_method=given))
-
-
-def _flag_names(options: Any) -> set[str]:
-    names = set()
-    for each in fields(options):
-        names |= _flag_names(each.type) if is_dataclass(each.type) else {each.name}
-    return names
 
 
 def _flags_of_our_methods() -> dict[str, Flag]:

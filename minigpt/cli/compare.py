@@ -38,7 +38,8 @@ class CompareOptions:
 
     variants: tuple[str, ...] = ("mha", "gqa", "mqa", "mla")
     """The variants to train: any of gpt, mha, gqa, mqa, mla and landmark, or GQA with sliding windows (local),
-    with layers that share keys and values (shared), or with DeltaNet layers (hybrid)."""
+    with layers that share keys and values (shared), or with DeltaNet layers (hybrid). An attention of your own is
+    file.py:Class or file.py:Class,option=value; --attention adds one too."""
     seeds: int = 3
     """How many times to train each variant. The seeds count up from --seed."""
     out: Path = Path("runs/compare")
@@ -60,11 +61,17 @@ class CompareOptions:
 def main(args: Sequence[str], prog: str) -> None:
     options = parse(CompareOptions, args, prog)
     if options.sizes is not None:
-        refuse_unused(args, dict.fromkeys(flags_in(args) - {*SIZE_FLAGS, "revision", "json"}, "--sizes trains nothing"))
+        used = {*SIZE_FLAGS, "revision", "json", *(["attention"] if options.shape.has_own_attention else [])}
+        refuse_unused(args, dict.fromkeys(flags_in(args) - used, "--sizes trains nothing"))
         _sizes(options)
         return
     unused = dict.fromkeys(SIZE_FLAGS, "it only applies with --sizes") | unused_flags(options.shape, options.recipe)
-    refuse_unused(args, unused | dict.fromkeys(VARIANT_FLAGS.split(), "--variants decides that"))
+    unused |= dict.fromkeys(VARIANT_FLAGS.split(), "--variants decides that")
+    if options.shape.has_own_attention:
+        del unused["attention"]
+        variants = (*options.variants, options.shape.attention)
+        options = replace(options, variants=variants, shape=replace(options.shape, attention="mha"))
+    refuse_unused(args, unused)
     require(options.variants, "--variants is empty; name some, such as mha mla.")
     require_integer("seeds", options.seeds, high=1000)
     _losses(options)
@@ -76,7 +83,8 @@ def _losses(options: CompareOptions) -> None:
 
     rows = compare(options.variants, options.shape, options.recipe, options.seeds, options.out, options.device)
     plot = options.out / PLOT
-    save_plot(tradeoff_plot({row.variant: (row.cache_bytes_per_token, row.val_losses) for row in rows}), plot)
+    points = {Path(row.variant).name: (row.cache_bytes_per_token, row.val_losses) for row in rows}
+    save_plot(tradeoff_plot(points), plot)
     if options.json:
         print_json({"variants": [asdict(row) for row in rows], "plot": str(plot)})
         return

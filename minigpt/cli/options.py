@@ -3,12 +3,12 @@
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from minigpt import zoo
 from minigpt.config import Attention, Backend, Config, MLADecode, Position
 from minigpt.data.text import read_text
-from minigpt.errors import InputError, require
+from minigpt.errors import InputError, require, require_choice
 from minigpt.training.recipe import PRESETS
 
 if TYPE_CHECKING:
@@ -29,8 +29,9 @@ class ModelOptions:
     """With a Hub id: the branch, tag or commit to load. Default: main."""
     preset: str | None = None
     """Use an untrained model with the shape of this training preset, to see cache sizes without training."""
-    attention: Attention | None = None
-    """With --preset: that model's attention. On its own: use the zoo's model that has this attention."""
+    attention: str | None = None
+    """With --preset: that model's attention. On its own: use the zoo's model that has this attention (mha, gqa, mqa
+    or mla). Your own, as file.py:Class: the class that --model was trained with, or else an untrained model."""
     position: Position | None = None
     """With --preset: how that model encodes positions."""
     mla_decode: MLADecode | None = None
@@ -49,9 +50,13 @@ class ModelOptions:
         from minigpt.system.machine import pick_device
 
         require(self.model is not None or self.revision is None, "--revision pins a model on the Hub; give --model.")
-        if self.preset is None:
+        own_attention = self.attention if ":" in (self.attention or "") else None
+        if self.attention is not None and not own_attention:
+            require_choice("attention", self.attention, get_args(Attention))
+        preset = self.preset or ("default" if own_attention and self.model is None else None)
+        if preset is None:
             require(
-                self.position is None and (self.attention is None or self.model is None),
+                self.position is None and (self.attention is None or self.model is None or own_attention),
                 "A trained model already has its attention and position; give those flags only with --preset.",
             )
             # Only the CPU's fast product upcasts 16-bit weights as it reads them, and it sums in float32.
@@ -63,14 +68,15 @@ class ModelOptions:
                 device=self.device,
                 dtype=self.dtype,
                 mla_decode=self.mla_decode,
+                attention=own_attention,
                 compact=compact,
                 weight_bits=self.weight_bits,
             )
         else:
             require(self.model is None, "Give --preset or --model, not both.")
             require(self.weight_bits is None, "--weight-bits rounds a trained model's weights; give --model.")
-            model, tokenizer = self._random_model(self.preset)
-            model.name = f"{self.preset} (untrained)"
+            model, tokenizer = self._random_model(preset)
+            model.name = f"{preset} (untrained)"
             model.tokenizer = tokenizer
         return model.use_backend(self.backend), tokenizer
 

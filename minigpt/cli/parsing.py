@@ -1,5 +1,6 @@
 """Parse a command line into options, print --help, and turn a failure into one line and an exit status."""
 
+import argparse
 import errno
 import inspect
 import io
@@ -9,7 +10,8 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from typing import TypeVar
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
 
 import tyro
 
@@ -33,7 +35,7 @@ def parse(
     """
     config = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone, tyro.conf.HelptextFromCommentsOff)
     base = tyro.MISSING_NONPROP if default is None else default
-    args = _gather_stops(args)
+    args, attention_help = _with_attention_options(_gather_stops(args), flag_names(options))
     # tyro looks at stdout's encoding to decide whether it may draw boxes, so the stand-in has the same one.
     tyro_help = io.TextIOWrapper(io.BytesIO(), sys.stdout.encoding, errors="backslashreplace")
     try:
@@ -43,8 +45,35 @@ def parse(
         if not stop.code:  # tyro has answered --help
             tyro_help.seek(0)
             print(inspect.cleandoc(options.__doc__ or ""))
-            print(f"\n{ALL_FLAGS}\n{_flag_list(tyro_help.read())}")
+            print(f"\n{ALL_FLAGS}\n{_flag_list(tyro_help.read())}{attention_help}")
         raise
+
+
+def flag_names(options: Any) -> set[str]:
+    names = set()
+    for each in fields(options):
+        names |= flag_names(each.type) if is_dataclass(each.type) else {each.name}
+    return names
+
+
+def _with_attention_options(args: list[str], taken: set[str]) -> tuple[list[str], str]:
+    """Rewrite `--attention mine.py:Mine --size 2` as `--attention mine.py:Mine,size=2`. Gives their help too."""
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    early.add_argument("--attention", nargs="?", help=argparse.SUPPRESS)
+    address = early.parse_known_args(args)[0].attention
+    if "attention" not in taken or ":" not in (address or ""):
+        return args, ""
+    from minigpt.own_attention import resolved
+
+    group = early.add_argument_group(f"Options of {one_line(address)}")
+    options = resolved(address).options
+    for name, default in options.items():
+        flag = f"attention_{name}" if name in taken else name
+        action: Any = argparse.BooleanOptionalAction if isinstance(default, bool) else "store"
+        group.add_argument(f"--{flag.replace('_', '-')}", dest=name, action=action, help=f"Default: {default}.")
+    given, rest = early.parse_known_args(args)
+    settings = [f"{name}={getattr(given, name)}" for name in options if getattr(given, name) is not None]
+    return [*rest, f"--attention={','.join([address, *settings])}"], f"\n\n{early.format_help()}"
 
 
 def _flag_list(tyro_help: str) -> str:

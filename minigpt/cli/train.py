@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from minigpt.cli.parsing import flags_in, parse, refuse_unused
 from minigpt.config import Backend, Shape
 from minigpt.errors import require, require_choice, require_integer
+from minigpt.own_attention import resolved
 from minigpt.training.recipe import PRESETS, Recipe, read_settings
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ class TrainOptions:
     Common flags:
       --data PATH ...    The text, JSON, CSV, Parquet or .bin files, or the folders, to train on.
       --out FOLDER       Where the model and its checkpoints are saved.
-      --attention KIND   mha (multi-head), gqa (grouped-query), mqa (multi-query) or mla (multi-head latent).
+      --attention KIND   mha (multi-head), gqa (grouped-query), mqa (multi-query), mla (multi-head latent), or
+                         your own as file.py:Class.
       --steps N          How many optimiser steps to take.
       --preset NAME      A set of defaults for all other flags. Add --help to see them.
       --resume           Continue the run in --out.
@@ -103,6 +105,11 @@ def parse_options(args: Sequence[str], prog: str | None = None) -> TrainOptions:
     defaults = TrainOptions(out, preset, resume, shape=shape, recipe=recipe)
     options = parse(TrainOptions, rest, prog, defaults)
 
+    if options.shape.has_own_attention and not options.recipe.init:
+        # A resumed run supplies the options, but only the flag may import the class.
+        named = options.shape.attention if "attention" in flags_in(rest) else shape.attention
+        attention = resolved(named, recorded=shape.attention if resume else None)
+        options = replace(options, shape=replace(options.shape, attention=attention))
     require_integer("stop_after", options.stop_after)
     require(preset != "finetune" or options.recipe.init, "Fine-tuning needs a model to start from; give --init.")
     refuse_unused(rest, unused_flags(options.shape, options.recipe))
@@ -125,6 +132,8 @@ def unused_flags(shape: Shape, recipe: Recipe) -> dict[str, str]:
     else:
         names = ["zero_init", "tokenizer", "vocab_size", *(field.name for field in fields(Shape))]
         unused |= dict.fromkeys(names, "the model in --init keeps its own shape and tokenizer")
+        if shape.has_own_attention:  # that model loads only if its class is named
+            del unused["attention"]
     return unused
 
 

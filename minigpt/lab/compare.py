@@ -14,6 +14,7 @@ from minigpt.training.recipe import Recipe
 from minigpt.training.run import open_run
 from minigpt.training.start import corpus_for
 from minigpt.training.variants import variant_shape
+from minigpt.user_code import source_hash
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +44,13 @@ def compare(
     for name, shape in shapes.items():
         settings = ", ".join(f"{name}={value!r}" for name, value in shape.as_json().items())
         identity = f"(Shape({settings}), {(fingerprint, relevant_settings)!r})"
+        own_class = getattr(shape.attention, "cls", None)
+        if own_class:
+            identity += source_hash(own_class)
         key = hashlib.sha256(identity.encode()).hexdigest()[:8]
         results = []
         for seed in range(recipe.seed, recipe.seed + seeds):
-            folder = out / f"{name}-seed{seed}-{key}"
+            folder = out / f"{own_class.__name__ if own_class else name}-seed{seed}-{key}"
             with open_run(folder, shape, replace(recipe, seed=seed), resume=None, device=device) as run:
                 steps_left = recipe.steps - run.trainer.step
                 status = f"{steps_left} steps to train" if steps_left else "reusing the finished run"

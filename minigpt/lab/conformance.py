@@ -11,13 +11,16 @@ from torch import Tensor
 
 from minigpt.cache.cache import Cache
 from minigpt.cache.eviction import what_is_wrong_with
+from minigpt.cache.policies import POLICIES
 from minigpt.cache.policy import Policy
 from minigpt.cache.step import Step
 from minigpt.check import tolerance
+from minigpt.checkpoint.weights import empty_model
 from minigpt.config import Attention, Config
-from minigpt.errors import require
+from minigpt.errors import InputError, require
 from minigpt.lab.checker import Checker
 from minigpt.model import Model
+from minigpt.own_attention import resolved
 from minigpt.serving.generation import generate
 
 log = logging.getLogger(__name__)
@@ -49,12 +52,34 @@ def check_cache(policy: str | Policy = "full", model: Model | None = None, **opt
     return passed
 
 
-def sharp_model(attention: Attention, length: int, **options: Any) -> Model:
+def check_attention(attention: type | str, **settings: Any) -> list[str]:
+    """Check a subclass of `minigpt.Attention` in a tiny model. `settings` are its options, or those of a `Config`.
+
+    Gives the names of the properties that hold, or raises CacheCheckError.
+    """
+    own = resolved(attention)
+    options = [f"{name}={settings.pop(name)}" for name in own.options if name in settings]
+    model = sharp_model(resolved(own.cls or own, recorded=",".join([own, *options])), 48, **settings)
+    trial = _Trial(model, "full", {}, 48)
+    trial.check_weights()
+    with torch.no_grad():
+        trial.check_full_budget()
+        passed = trial.run()
+        for policy in [name for name in POLICIES if name not in ("full", "landmark")]:
+            try:
+                _Trial(model, policy, {"budget": 16}, 48).check_slow_pass(f"cache {policy}")
+            except InputError as refusal:
+                log.warning("The cache %s refuses this attention: %s", policy, refusal)
+        _Trial(model, "full", {"kv_bits": 8, "kv_tail": 2}, 48).check_slow_pass("8 bits")
+    return ["gradients", "reloading", *passed, "every cache"]
+
+
+def sharp_model(attention: str, length: int, **options: Any) -> Model:
     """Its weights are so large that a wrong position or mask shows in the logits. float64 rules out rounding."""
     sizes: dict[str, Any] = {"vocab_size": 64, "d_model": 32, "n_layers": 3, "max_seq_len": length}
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        model = Model(Config(attention=attention, **sizes, **options))
+        model = Model(Config(attention=attention, **sizes | options))
         for weight in model.parameters():
             if weight.ndim == 2:
                 weight.normal_(std=1.5 * weight.size(1) ** -0.5)
@@ -86,7 +111,7 @@ class _Trial:
         self.check_padding(logits)
         writes = ["writes"] if self.has_written else []
         if writes:
-            self.check_writes()
+            self.check_slow_pass("writes")
         self.check_full_budget()
         chunking = ["chunking"] if cache.chunk_invariant else []
         return ["bytes", "repeatability", "causality", *chunking, "padding", *writes, "full budget"]
@@ -110,15 +135,28 @@ class _Trial:
             self.compare("padding", both[1:, padding:], solo, what)
             self.compare("padding", both[:1], logits, "the first row of a batch differs from its solo run")
 
-    def check_writes(self) -> None:
-        """Each later token must read what was written, as the slow pass of `--check` does."""
+    def check_weights(self) -> None:
+        """Training must reach every weight, and the weights alone must make the same model again."""
+        model = self.model
+        logits = model(self.ids)
+        logits.sum().backward()
+        for name, weight in model.named_parameters():
+            is_sound = weight.grad is not None and weight.grad.isfinite().all()
+            if weight.requires_grad and ".self_attn." in name and not is_sound:
+                self.fail("gradients", 0, f"{name} gets no finite gradient; use it in forward, or remove it")
+        twin = empty_model(model.config, model.device, model.dtype, model.dtype)
+        twin.load_state_dict(model.state_dict())
+        self.compare("reloading", twin(self.ids), logits, "a model with the same weights gave other logits")
+
+    def check_slow_pass(self, name: str) -> None:
+        """As `--check` does. That pass also follows what a policy has written."""
         cache = self.new_cache()
         prompt = self.ids[0, : self.prompt].tolist()
         checker = Checker(self.model, prompt, cache)
         for step in generate(self.model, prompt, 12, cache=cache, seed=0):
             difference = checker(step)["max_diff"] or 0
             if not difference <= checker.tolerance:
-                self.fail("writes", step.position, f"a slow pass that follows them differs by {difference:.2g}")
+                self.fail(name, step.position, f"the slow pass differs by {difference:.2g}")
 
     def check_full_budget(self) -> None:
         """A cache must equal the uncached pass for as long as it reads every token, and has changed none."""

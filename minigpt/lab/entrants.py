@@ -1,25 +1,22 @@
 """The caches that a sweep compares. An entrant is one method at one budget."""
 
-import hashlib
-import inspect
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from minigpt.cache.cache import Cache
 from minigpt.cache.choice import CODECS
 from minigpt.cache.codecs.centred import CentredCodec
 from minigpt.cache.codecs.codec import Codec
-from minigpt.cache.lookup import find_policy, import_place
+from minigpt.cache.lookup import find_policy
 from minigpt.cache.policies.expected import ExpectedAttention
 from minigpt.cache.policies.quest import Quest
 from minigpt.cache.policy import Policy
 from minigpt.cache.registry import CACHE_OPTIONS
 from minigpt.errors import InputError, require
 from minigpt.model import Model
+from minigpt.user_code import import_place, source_hash, value_of
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +44,7 @@ class Entrant:
             if each is not None and not type(each).__module__.startswith("minigpt."):
                 if not is_by_name:
                     return None
-                parts.append(hashlib.sha256(Path(inspect.getfile(type(each))).read_bytes()).hexdigest())
+                parts.append(source_hash(type(each)))
         return " ".join([*parts, "as of 0.2"] if _changed_in_0_2(cache) else parts)
 
 
@@ -96,7 +93,7 @@ def _parsed(method: Method) -> Entrant:
     for setting in settings:
         option, _, text = setting.partition("=")
         require(text, f"{setting!r} is not an option; write it as name=value.")
-        options[option.replace("-", "_")] = _value_of(text)
+        options[option.replace("-", "_")] = value_of(text)
     if name in CODECS or _is_users_codec(name):
         options = {"kv_bits" if option == "bits" else option: value for option, value in options.items()}
         require(options.keys() <= set(CACHE_OPTIONS), "a codec's options are kv_bits and kv_tail; leave out others.")
@@ -128,12 +125,3 @@ def _name_of(method: object) -> str:
     changed = {name: value for name, value in vars(method).items() if value != getattr(type(method), name, None)}
     changed.pop("budget", None)
     return ",".join([type(method).__name__, *(f"{name}={value}" for name, value in changed.items())])
-
-
-def _value_of(text: str) -> object:
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return text

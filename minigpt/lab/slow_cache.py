@@ -136,6 +136,7 @@ class SlowLayer:
             values=for_each_head(stored.values),
             stored_keys=keys_of(unexpanded),
             kv_heads=stored.key.size(1),
+            stored_heads=unexpanded.key.size(1),
             sets=min(field.size(1) for field in kv.fields),
             scale=scale,
             frequencies=frequencies(self.layer.rope, CPU),

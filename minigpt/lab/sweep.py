@@ -21,6 +21,7 @@ from minigpt.lab.trials import Trial, run_trials
 from minigpt.model import Model
 from minigpt.report.sweep import EVICT_EVERY, SweepResult
 from minigpt.report.terminal import with_progress
+from minigpt.user_code import source_hash
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +105,7 @@ class _Runner:
             str(model.dtype),
             config.rope_base,
             config.mla_decode,
+            *([config.attention, source_hash(config.attention_class)] if config.has_own_attention else []),
         ]
 
     def run(self, task: str, number: int, sample: Sample) -> list[Trial]:

@@ -23,6 +23,8 @@ def formula(config: Config) -> str:
         heads = f"{config.n_kv_heads} KV head{'s' if config.n_kv_heads > 1 else ''}"
         own = f"{heads} × ({config.key_dim} key + {config.value_dim} value)"
     layer = f"({own} + {config.shared_key_dim} rotary key)" if config.shared_key_dim else own
+    if config.has_own_attention:
+        layer = f"{config.values_per_layer} (measured)"
     storing = sum(each.stores_tokens for each in config.layers)
     return f"{storing} layer{'' if storing == 1 else 's'} × {layer} = {config.values_per_token:,} values per token"
 

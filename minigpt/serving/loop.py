@@ -48,8 +48,11 @@ def step(model: Model, work: Work, forward: Forward) -> Iterator[Sampled]:
 
 
 def _passes(model: Model, work: Work) -> list[Work]:
-    """MLA decodes in its absorbed form and prefills in its expanded one, and one pass can take only one form."""
-    if model.config.attention != "mla" or len(work) == 1:
+    """MLA decodes in its absorbed form and prefills in its expanded one, and one pass can take only one form.
+
+    An attention of the user's own may do the same.
+    """
+    if model.config.attention in ("mha", "gqa", "mqa") or len(work) == 1:
         return [work]
     decoding = [each for each in work if each[0].is_past_prompt]
     prefilling = [each for each in work if not each[0].is_past_prompt]

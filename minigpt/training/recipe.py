@@ -133,7 +133,7 @@ def read_settings(folder: Path) -> tuple[Shape, Recipe, str]:
         recipe = _with_tuples(saved["recipe"])
         if "plain_text" not in recipe:  # settings without it are those of a run that read JSON and CSV as plain text
             recipe["plain_text"] = any(_may_hold_tables(Path(name)) for name in recipe.get("data", ()))
-        return Shape(**_with_tuples(saved["shape"])), Recipe(**recipe), saved["fingerprint"]
+        return Shape.from_json(_with_tuples(saved["shape"])), Recipe(**recipe), saved["fingerprint"]
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}); restore it from a copy.") from None
 

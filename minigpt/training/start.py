@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 
 def new_model_and_corpus(shape: Shape, recipe: Recipe) -> tuple[Model, Corpus]:
     if recipe.init:
-        model, tokenizer = load(recipe.init, revision=recipe.revision)
+        own_attention = shape.attention if shape.has_own_attention else None
+        model, tokenizer = load(recipe.init, revision=recipe.revision, attention=own_attention)
         corpus = corpus_for(recipe, model, tokenizer)
         if isinstance(corpus, ChatCorpus):  # a base model's own end token may not be the one that it now learns
             ends = dict.fromkeys((*model.config.eos_token_ids, *corpus.answer_ends))

@@ -8,6 +8,7 @@ import torch
 from minigpt.config import Config, Shape
 from minigpt.errors import require, require_choice
 from minigpt.model import Model
+from minigpt.own_attention import resolved
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "gpt": {"attention": "mha", "style": "gpt", "position": "learned"},
@@ -25,8 +26,11 @@ WIDTH_STEP = 8  # the MLP's width is a multiple of this
 
 def variant_shape(name: str, base: Shape) -> Shape:
     """The variant's shape. Its MLP is resized to match the parameter count of `base`, so no variant wins by size."""
-    require_choice("variant", name, VARIANTS)
-    shape = replace(base, **VARIANTS[name], **_layers_of(name, base.n_layers))
+    if ":" in name:
+        shape = replace(base, attention=resolved(name))
+    else:
+        require_choice("variant", name, VARIANTS)
+        shape = replace(base, **VARIANTS[name], **_layers_of(name, base.n_layers))
     # The parameter count grows linearly with the MLP's width, so two counts give the slope.
     narrowest = _parameters(replace(shape, d_ff=WIDTH_STEP))
     per_step = _parameters(replace(shape, d_ff=2 * WIDTH_STEP)) - narrowest

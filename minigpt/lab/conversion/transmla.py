@@ -162,6 +162,7 @@ def _with_bias(weights: dict[str, Tensor], name: str) -> Tensor:
 def _check_convertible(config: Config) -> None:
     obstacles = {
         "it has MLA already": config.attention == "mla",
+        "it has its own attention": config.has_own_attention,
         "it has no attention layers": not config.values_per_token,
         "its QK-norm needs each head's whole key, which a latent can't give": config.qk_norm,
         "its RoPE rotates only a part of each head": config.rope_dim not in (0, config.head_dim),
