@@ -23,8 +23,8 @@ from minigpt.kernels.reference import upcast
 from minigpt.lab.perplexity import scoring_chunk
 from minigpt.model import Model
 from minigpt.report.terminal import with_progress
-from minigpt.serving.generation import Decoding, prefill, steps_of
-from minigpt.serving.request import require_model
+from minigpt.serving.generation import Decoding, steps_of
+from minigpt.serving.request import feed, require_model, require_request
 from minigpt.serving.stopping import before_stop
 
 require(find_spec("lm_eval"), "The evaluation harness needs the lm_eval package; run: pip install lm_eval")
@@ -51,6 +51,7 @@ class LM(TemplateLM):  # type: ignore[misc]
         require_model(model)
         is_made = isinstance(cache, Cache)
         self.empty = cache if isinstance(cache, Cache) else model.new_cache(cache, **options)
+        require_request(model, [[0]], self.empty)
         require(self.empty.seen == 0 and not (is_made and options), "Give an empty cache, or a name and its options.")
         self.model = model
         self.own_tokenizer = tokenizer  # the harness would take one named `tokenizer` for a transformers tokenizer
@@ -96,13 +97,15 @@ class LM(TemplateLM):  # type: ignore[misc]
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         return [self._answer(*request.args) for request in with_progress(requests, "Generating", not disable_tqdm)]
 
+    @torch.no_grad()
     def _compressed(self, context: list[int]) -> Cache:
         """A cache of all but the last token. A prefill reads everything, so it must not predict a scored token."""
         cache = self.empty.fork()
+        cache.expect_prompt(max(1, len(context) - 1))
         if len(context) > 1:
-            prefill(self.model, context[:-1], cache)
-        else:
-            cache.expect_prompt(1)
+            if cache.policy.warning_for(cache.prompt_length):  # its own words would differ for every length
+                log.warning("Some contexts are too short for this cache to compress them.")
+            feed(self.model, context[:-1], cache)
         return cache
 
     @torch.no_grad()
@@ -165,5 +168,10 @@ def run_tasks(lm: LM, names: Sequence[str], limit: int | None, num_fewshot: int 
             raise InputError(f"The task {name} did not load ({cause}); check its definition and its data.") from None
         tasks += list(loaded["groups"].values())[:1] or loaded["tasks"].values()  # a group holds its tasks
     settings = {"limit": limit, "num_fewshot": num_fewshot, "log_samples": False, "bootstrap_iters": 1000}
-    with redirect_stdout(sys.stderr):  # it prints its progress
-        return dict(simple_evaluate(lm, tasks=tasks, task_manager=manager, **settings)["results"])
+    try:
+        with redirect_stdout(sys.stderr):  # it prints its progress
+            return dict(simple_evaluate(lm, tasks=tasks, task_manager=manager, **settings)["results"])
+    except InputError:
+        raise
+    except ValueError as error:  # such as too few documents for the examples, or a task that runs generated code
+        raise InputError(f"The harness stopped ({error}); check the task's definition and --num-fewshot.") from None

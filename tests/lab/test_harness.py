@@ -123,6 +123,7 @@ def test_the_command_prints_scores_and_refuses_bad_tasks(cli, write_task, tmp_pa
     table = cli(*flags, task, "--cache", "snapkv", "--budget", 8, "--observation-window", 2).out
     assert "perplexity" in table
     assert f"{full['perplexity,none']:.4f}" not in table
+    assert cli(*flags, task, "--num-fewshot", 9).refused("harness stopped", "--num-fewshot")
     assert cli(*flags, "nope.yaml").refused("nope.yaml", "neither")
     (tmp_path / "mine.jsonl").unlink()
     assert cli(*flags, task).refused("mine.jsonl", "did not load")
