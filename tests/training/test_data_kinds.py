@@ -114,6 +114,7 @@ def test_token_files_that_would_be_misread_are_refused(train, donor, corpus, tmp
     assert train(*flags).refused("truncated")
 
 
+@pytest.mark.slow
 def test_a_run_on_token_files_is_validated_on_val_data_and_notices_a_change(train, donor, tmp_path):
     _, tokenizer = minigpt.load(donor)
     text = python_reference()[:400]
@@ -198,11 +199,13 @@ def test_another_models_tokenizer_is_saved_resumed_and_overwritten(train, donor,
 
 PEAK_MEMORY = """
 import sys
-import pyarrow
+import tracemalloc
+import pyarrow.parquet
 from minigpt.data.sources import Source
 
+tracemalloc.start()
 characters = sum(len(piece.text) for piece in Source(sys.argv[1:]))
-print(characters, pyarrow.default_memory_pool().max_memory())
+print(characters, tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
 """
 
 

@@ -27,7 +27,7 @@ def test_the_shipped_weights_give_the_recorded_loss(name, data_file):
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_each_model_was_made_by_todays_recipe(name):
     (shape, recipe), config = settings(name), minigpt.load(name)[0].config
-    added_since = {"plain_text": False, "revision": None}
+    added_since = {"plain_text": False, "revision": None, "val_data": []}
     assert added_since | card(name)["recipe"] == json.loads(json.dumps(asdict(recipe)))
     assert config == minigpt.Config(**asdict(shape), vocab_size=config.vocab_size)
 
