@@ -34,7 +34,7 @@ class DataOptions:
     encoding: str | None = None
     """The file's encoding, if it is not UTF-8 and has no byte order mark."""
     text_field: str = "text"
-    """The field that holds the text in a JSON Lines, JSON or CSV file."""
+    """The field that holds the text in a JSON Lines, JSON, CSV or Parquet file."""
     plain_text: bool = False
     """Read .json, .csv and .tsv files (but not .jsonl) as they are, and skip the .gz files in folders."""
 

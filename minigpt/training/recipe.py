@@ -133,6 +133,8 @@ def read_settings(folder: Path) -> tuple[Shape, Recipe, str]:
         recipe = _with_tuples(saved["recipe"])
         if "plain_text" not in recipe:  # settings without it are those of a run that read JSON and CSV as plain text
             recipe["plain_text"] = any(_may_hold_tables(Path(name)) for name in recipe.get("data", ()))
+        if "val_data" not in recipe:  # and settings without this, of one that skipped the Parquet files in folders
+            recipe["data"] = _without_parquet(Recipe(**recipe))
         return Shape.from_json(_with_tuples(saved["shape"])), Recipe(**recipe), saved["fingerprint"]
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged ({error}); restore it from a copy.") from None
@@ -141,6 +143,16 @@ def read_settings(folder: Path) -> tuple[Shape, Recipe, str]:
 def _with_tuples(settings: dict[str, Any]) -> dict[str, Any]:
     """JSON stores a tuple as a list."""
     return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+
+
+def _without_parquet(recipe: Recipe) -> tuple[str, ...]:
+    parquet = [file for name in recipe.data for file in Path(name).glob("**/*.parquet")]
+    if not parquet:
+        return recipe.data
+    from minigpt.data.sources import Source
+
+    reading: dict[str, Any] = {name: getattr(recipe, name) for name in ("encoding", "text_field", "plain_text")}
+    return tuple(map(str, Source(recipe.data, leave_out=parquet, **reading).files))
 
 
 def _may_hold_tables(path: Path) -> bool:

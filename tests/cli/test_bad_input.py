@@ -59,6 +59,7 @@ REFUSALS = {
     "train --encoding nonsense --data empty.txt": "cp1252",
     "train --out empty.txt": "is a file",
     "train --resume": "no run to resume",
+    "train --attention nonsense": "file.py:Class",
     "train --preset nonsense": "choose one of",
     "train --attention mla --position rope": "absorbed",
     "train --n-kv-heads 2": "use gqa",
@@ -132,7 +133,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(tmp_path):
         ("infer --top-k many", ["--top-k", "many"]),
         ("infer --top-k", ["--top-k"]),
         ("infer --cache snapkv --pooling sum", ["--pooling", "sum", "average"]),
-        ("train --attention nonsense", ["--attention", "mla"]),
+        ("train --position nonsense", ["--position", "rope"]),
         ("export hf --model gqa", ["--out"]),
     ],
 )

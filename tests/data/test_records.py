@@ -143,6 +143,18 @@ def test_a_run_that_read_a_table_as_plain_text_still_resumes(cli, tmp_path):
     assert cli("train", "--out", run, "--resume", "--json").json["steps"] == 10
 
 
+def test_a_run_that_skipped_a_folders_parquet_still_resumes(cli, corpus, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "a.txt").write_bytes(corpus.read_bytes())
+    run = tmp_path / "run"
+    cli("train", "--data", data, "--out", run, *TINY_RUN, "--tokenizer", "char", "--stop-after", 1)
+    settings = json.loads((run / "training.json").read_text())
+    del settings["recipe"]["val_data"]
+    (run / "training.json").write_text(json.dumps(settings))
+    pytest.importorskip("pandas").DataFrame({"text": ["more"] * 9}).to_parquet(data / "b.parquet")
+    assert cli("train", "--out", run, "--resume", "--json").json["steps"] == 10
+
+
 def test_plain_text_keeps_the_markup_and_skips_gzipped_files(tmp_path):
     (tmp_path / "a.csv").write_text("id,text\n1,one\n")
     (tmp_path / "b.txt.gz").write_bytes(gzip.compress(b"two"))
