@@ -8,7 +8,6 @@ Reading a file unpickles nothing, and imports no module that the file names.
 
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -28,11 +27,12 @@ from minigpt.errors import InputError, require
 from minigpt.system.files import require_format
 from minigpt.system.machine import dtype_name
 from minigpt.system.tensor_files import open_tensors, write_tensors
+from minigpt.user_code import subclasses_of
 
 FORMAT_VERSION = 3
 KIND = "minigpt cache"
 BUILT_IN = POLICIES | PREFILLS | {"local": "minigpt.cache.policies.local:Local"}
-CLASSES: dict[str, type] = {"policy": Policy, "codec": Codec}
+CLASSES: dict[str, type[Any]] = {"policy": Policy, "codec": Codec}
 SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -74,6 +74,8 @@ def read_cache(path: Path, model: CachedModel) -> tuple[dict[str, Any], dict[str
     settings = _from_json(content["settings"], tensors)
     if int(version) < 3:
         state = upgraded(state, int(version), model.config)
+    codec = settings.get("kv_codec")  # a user's own is stored as an object. A name such as file.py:Class would be run.
+    require(not (isinstance(codec, str) and ":" in codec), f"{path} was not written by cache.save; prefill again.")
     if settings["kv_bits"]:
         settings.setdefault("kv_codec", "token")  # format 1 knew no other
     return settings, state
@@ -139,17 +141,11 @@ def _class_named(name: str, kind: str) -> type:
     if name in BUILT_IN:
         return import_policy(BUILT_IN[name])
     module, _, class_name = name.partition(":")
-    namesakes = [each for each in _subclasses(CLASSES[kind]) if each.__qualname__ == class_name]
+    namesakes = [each for each in subclasses_of(CLASSES[kind]) if each.__qualname__ == class_name]
     namesakes = [each for each in namesakes if _name_of(each) not in BUILT_IN]
     require(namesakes, f"This cache was filled under the {kind} {class_name}; define or import that class first.")
     from_same_module = [each for each in namesakes if each.__module__ == module]
     return (from_same_module or namesakes)[-1]  # the latest definition, as in a notebook
-
-
-def _subclasses(base: type[object]) -> Iterator[type]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
 
 
 def _hash(text: str, tensors: dict[str, Tensor]) -> str:

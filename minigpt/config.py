@@ -128,7 +128,7 @@ class Config(Shape):
     def kv_sets(self) -> int:
         """How many of a layer's heads can keep different tokens: each KV head, unless they all share a field."""
         if self.has_own_attention:
-            return self._measured[1]
+            return self.measure_own_attention()[1]
         return 1 if self.attention == "mla" or self.shared_key_dim else self.n_kv_heads
 
     @property
@@ -156,7 +156,7 @@ class Config(Shape):
     def values_per_layer(self) -> int:
         """How many numbers a token stores in one layer, if that layer stores tokens."""
         if self.has_own_attention:
-            return self._measured[0]
+            return self.measure_own_attention()[0]
         own = self.kv_latent_dim or self.n_kv_heads * (self.key_dim + self.value_dim)
         return own + self.shared_key_dim
 
@@ -164,6 +164,10 @@ class Config(Shape):
     def attention_class(self) -> Any:
         """The user's own, or None."""
         return getattr(self.attention, "cls", None)
+
+    def measure_own_attention(self) -> tuple[int, int]:
+        """`values_per_layer` and `kv_sets`, from a pass on a few tokens."""
+        return self._measured
 
     @cached_property
     def _measured(self) -> tuple[int, int]:

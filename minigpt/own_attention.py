@@ -5,14 +5,17 @@ code. That one is only looked for among the classes that the program already has
 """
 
 import inspect
+import logging
+import os
 import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from minigpt.errors import InputError, require
-from minigpt.user_code import import_class, value_of
+from minigpt.user_code import FILE_MODULE, import_class, subclasses_of, value_of
+
+log = logging.getLogger(__name__)
 
 
 class Attention:
@@ -27,8 +30,13 @@ class Attention:
     def default_options(cls) -> dict[str, Any]:
         """Its options are the class attributes that have a type annotation and a number, a string or a bool."""
         own_classes = [each for each in cls.__mro__[::-1] if issubclass(each, Attention)]
-        defaults = {name: getattr(cls, name, None) for each in own_classes for name in inspect.get_annotations(each)}
-        return {name: value for name, value in defaults.items() if isinstance(value, int | float | str)}
+        options = {}
+        for each in own_classes:
+            for name, annotation in inspect.get_annotations(each).items():
+                default = getattr(cls, name, None)
+                if isinstance(default, int | float | str):
+                    options[name] = float(default) if annotation in (float, "float") else default
+        return options
 
 
 class OwnAttention(str):
@@ -36,6 +44,13 @@ class OwnAttention(str):
 
     cls: type[Attention] | None = None  # None if it was read from a file, and has not been looked for yet
     options: dict[str, Any]
+
+    def as_a_flag(self) -> list[str]:
+        """How a later command can name the class again."""
+        assert self.cls is not None
+        module = self.cls.__module__
+        place = os.path.relpath(inspect.getfile(self.cls)) if module.startswith(FILE_MODULE) else module
+        return ["--attention", f"{place}:{self.cls.__name__}"]
 
 
 def resolved(given: str | type, recorded: str | None = None) -> OwnAttention:
@@ -51,10 +66,17 @@ def resolved(given: str | type, recorded: str | None = None) -> OwnAttention:
         cls = _already_imported(address) if isinstance(given, OwnAttention) else import_class(address, Attention)
     if recorded is not None:
         is_same = ":" in recorded and _split(recorded)[0].endswith(f":{cls.__name__}")
-        require(is_same, f"This model's attention is {recorded}, and not {cls.__name__}; name that, or leave it out.")
+        require(is_same, f"This model's attention is {recorded}, and not {cls.__name__}; name the one it has.")
         options = _split(recorded)[1] | options
 
-    options = _checked(cls, options)
+    attention = with_options(cls, options)
+    if recorded is not None and attention != recorded:
+        log.warning("This model was trained with %s, and now runs with %s.", recorded, attention)
+    return attention
+
+
+def with_options(cls: type[Attention], given: dict[str, Any]) -> OwnAttention:
+    options = _checked(cls, {name: str(value) for name, value in given.items()})
     attention = OwnAttention(",".join([_address_of(cls), *(f"{name}={value}" for name, value in options.items())]))
     attention.cls = cls
     attention.options = options
@@ -91,16 +113,10 @@ def _address_of(cls: type) -> str:
 
 
 def _already_imported(address: str) -> type[Attention]:
-    found = [each for each in _subclasses(Attention) if _address_of(each) == address]
+    found = [each for each in subclasses_of(Attention) if _address_of(each) == address]
     require(
         found,
         f"This model has its own attention, {address}, and loading a model never imports code. Name that class with "
-        "--attention, or in Python with minigpt.load(..., attention=...). Such a model can't be exported or converted.",
+        "--attention, in a command that has that flag; in Python, use minigpt.load(..., attention=...).",
     )
     return found[-1]  # the latest, if it was defined again
-
-
-def _subclasses(base: type[Attention]) -> Iterator[type[Attention]]:
-    for each in base.__subclasses__():
-        yield each
-        yield from _subclasses(each)

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import sys
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -16,6 +16,7 @@ from typing import TypeVar
 from minigpt.errors import InputError, require
 
 Base = TypeVar("Base")
+FILE_MODULE = "minigpt_user_"  # a file that we import becomes a module whose name begins with this
 
 
 def import_class(address: str, base: type[Base]) -> type[Base]:
@@ -52,6 +53,12 @@ def require_no_arguments(users_class: type, name: str, but: Collection[str] = ()
     )
 
 
+def subclasses_of(base: type[Base]) -> Iterator[type[Base]]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from subclasses_of(subclass)
+
+
 def value_of(text: str) -> object:
     """An option's value, in a name such as "snapkv,kv_bits=4"."""
     if text.lower() in ("true", "false"):
@@ -70,7 +77,7 @@ def source_hash(users_class: type) -> str:
 @cache
 def _run_file(path: Path, modified: int) -> ModuleType:
     """Import a file once, and again only if it has been modified."""
-    spec = spec_from_file_location(f"minigpt_user_{path.stem}", path)
+    spec = spec_from_file_location(FILE_MODULE + path.stem, path)
     assert spec is not None and spec.loader is not None
     module = module_from_spec(spec)
     sys.modules[spec.name] = module  # dataclasses look their module up there

@@ -18,6 +18,8 @@ class Random(Scored):
     evict: Evict = field(default="once", kw_only=True)
     seed: int = 0
 
+    between_evictions = "skip"
+
     def score(self, step: Step) -> Tensor:
         positions = step.positions
         length = step.call.stop

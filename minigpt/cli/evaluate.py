@@ -124,8 +124,8 @@ class PerplexityOptions(EvalOptions):
     window_length: int | None = None
     """How many tokens go through one cache. Default: --length, or else 1,024; or the context, if that is shorter."""
     prompt_tokens: int | None = None
-    """How many tokens of a window are its prompt, which the window before has scored. Default: 1, or 3/4 if the
-    method needs a prompt."""
+    """How many tokens of a window are its prompt, and are not scored there. Default: 1, or 3/4 if the method needs
+    a prompt."""
     kl: bool = False
     """Also run the full cache, and give the KL divergence from it."""
 

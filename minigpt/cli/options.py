@@ -1,6 +1,7 @@
 """Groups of flags that several commands share."""
 
 import json
+import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -8,13 +9,15 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from minigpt import zoo
 from minigpt.config import Attention, Backend, Config, MLADecode, Position
 from minigpt.data.text import read_text
-from minigpt.errors import InputError, require, require_choice
+from minigpt.errors import InputError, require
 from minigpt.training.recipe import PRESETS
 
 if TYPE_CHECKING:
     from minigpt.data.tokenizer import Tokenizer
     from minigpt.decoding import Sampler
     from minigpt.model import Model
+
+log = logging.getLogger(__name__)
 
 LONGEST_PROMPT = 1 << 23  # characters; tokenising more takes minutes and gigabytes
 
@@ -52,7 +55,8 @@ class ModelOptions:
         require(self.model is not None or self.revision is None, "--revision pins a model on the Hub; give --model.")
         own_attention = self.attention if ":" in (self.attention or "") else None
         if self.attention is not None and not own_attention:
-            require_choice("attention", self.attention, get_args(Attention))
+            way_out = f"choose one of {', '.join(get_args(Attention))}, or name your own as file.py:Class"
+            require(self.attention in get_args(Attention), f"attention is {self.attention!r}; {way_out}.")
         preset = self.preset or ("default" if own_attention and self.model is None else None)
         if preset is None:
             require(
@@ -78,6 +82,8 @@ class ModelOptions:
             model, tokenizer = self._random_model(preset)
             model.name = f"{preset} (untrained)"
             model.tokenizer = tokenizer
+            if self.preset is None:
+                log.warning("This model is untrained. For one that you trained with this attention, add --model.")
         return model.use_backend(self.backend), tokenizer
 
     def _random_model(self, preset: str) -> "tuple[Model, Tokenizer]":

@@ -58,7 +58,7 @@ def flag_names(options: Any) -> set[str]:
 
 def _with_attention_options(args: list[str], taken: set[str]) -> tuple[list[str], str]:
     """Rewrite `--attention mine.py:Mine --size 2` as `--attention mine.py:Mine,size=2`. Gives their help too."""
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS, exit_on_error=False)
     early.add_argument("--attention", nargs="?", help=argparse.SUPPRESS)
     address = early.parse_known_args(args)[0].attention
     if "attention" not in taken or ":" not in (address or ""):
@@ -70,8 +70,12 @@ def _with_attention_options(args: list[str], taken: set[str]) -> tuple[list[str]
     for name, default in options.items():
         flag = f"attention_{name}" if name in taken else name
         action: Any = argparse.BooleanOptionalAction if isinstance(default, bool) else "store"
-        group.add_argument(f"--{flag.replace('_', '-')}", dest=name, action=action, help=f"Default: {default}.")
-    given, rest = early.parse_known_args(args)
+        spellings = dict.fromkeys([f"--{flag.replace('_', '-')}", f"--{flag}"])
+        group.add_argument(*spellings, dest=name, action=action, help=f"Default: {default}.")
+    try:
+        given, rest = early.parse_known_args(args)
+    except argparse.ArgumentError as error:
+        raise InputError(f"{error}; give it a value.") from None
     settings = [f"{name}={getattr(given, name)}" for name in options if getattr(given, name) is not None]
     return [*rest, f"--attention={','.join([address, *settings])}"], f"\n\n{early.format_help()}"
 

@@ -105,7 +105,7 @@ def parse_options(args: Sequence[str], prog: str | None = None) -> TrainOptions:
     defaults = TrainOptions(out, preset, resume, shape=shape, recipe=recipe)
     options = parse(TrainOptions, rest, prog, defaults)
 
-    if options.shape.has_own_attention and not options.recipe.init:
+    if options.shape.has_own_attention and (resume or not options.recipe.init):
         # A resumed run supplies the options, but only the flag may import the class.
         named = options.shape.attention if "attention" in flags_in(rest) else shape.attention
         attention = resolved(named, recorded=shape.attention if resume else None)

@@ -40,7 +40,7 @@ def read_records(
 ) -> Iterator[str | Conversation]:
     """The text in each record's `field`, or else its `messages`, or else its `prompt` and `completion`.
 
-    `on_both_fields` is called with the place of each record whose `messages` are passed over for its `text`.
+    `on_both_fields` gets a warning for each record whose messages or completion are passed over for its `text`.
     """
     for index, (where, record) in enumerate(_records(path, field, encoding)):
         if isinstance(record, str):
@@ -54,11 +54,19 @@ def read_records(
                 f"{where} has no text field {field!r}; name the right one with --text-field. Its fields are "
                 f"{listed(fields)}. Records must be objects at the top level: one on each line, or all in one array."
             )
+            if "prompt" in fields:
+                message += " To learn the answers to these prompts, name their field 'completion'."
             if index == 0 and file_type(path) == ".json":  # such a file may well hold settings, and no records
                 raise NotTextError(f"{message} {PLAIN_TEXT}")
             raise InputError(message)
         if on_both_fields and name == "text" and fields.get(MESSAGES):
-            on_both_fields(where)
+            on_both_fields(
+                f"{where} has both 'text' and 'messages'. Using 'text'; for the other, add --text-field messages."
+            )
+        elif on_both_fields and name == "text" and fields.get(COMPLETION) and "prompt" in fields:
+            on_both_fields(
+                f"{where} has both 'text' and 'completion'. Using 'text'; to score only completions, remove it."
+            )
         is_completion = name == COMPLETION and field != COMPLETION  # --text-field completion reads it as a document
         yield read_completion(fields, where) if is_completion else _document(fields, name, where)
 

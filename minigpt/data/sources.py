@@ -86,7 +86,9 @@ class Source:
 
     def conversations(self) -> Iterator[Conversation]:
         for path in self.files:
-            mixed = f"The data mixes conversations with plain text, which {path} holds; give only one kind."
+            mixed = (
+                f"The data mixes conversations or completions with plain text, which {path} holds; give only one kind."
+            )
             require(self._has_records(path), mixed)
             for record in self._records(path):
                 if isinstance(record, str):
@@ -112,11 +114,9 @@ class Source:
     def _records(self, path: Path) -> Iterator[str | Conversation]:
         return read_records(path, self.text_field, self.encoding, on_both_fields=self._name_field)
 
-    def _name_field(self, where: str) -> None:
+    def _name_field(self, warning: str) -> None:
         if not self._has_named_field:
-            log.warning(
-                "%s has both 'text' and 'messages'. Using 'text'; for the other, add --text-field messages.", where
-            )
+            log.warning("%s", warning)
         self._has_named_field = True
 
     def _files_in(self, folder: Path) -> list[Path]:

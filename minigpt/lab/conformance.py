@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from itertools import accumulate
 from typing import Any, get_args
 
@@ -20,7 +21,7 @@ from minigpt.config import Attention, Config
 from minigpt.errors import InputError, require
 from minigpt.lab.checker import Checker
 from minigpt.model import Model
-from minigpt.own_attention import resolved
+from minigpt.own_attention import resolved, with_options
 from minigpt.serving.generation import generate
 
 log = logging.getLogger(__name__)
@@ -57,21 +58,26 @@ def check_attention(attention: type | str, **settings: Any) -> list[str]:
 
     Gives the names of the properties that hold, or raises CacheCheckError.
     """
-    own = resolved(attention)
-    options = [f"{name}={settings.pop(name)}" for name in own.options if name in settings]
-    model = sharp_model(resolved(own.cls or own, recorded=",".join([own, *options])), 48, **settings)
+    own: Any = resolved(attention)
+    of_config = {
+        each.name: settings.pop(each.name) for each in fields(Config) if each.name in settings.keys() - own.options
+    }
+    model = sharp_model(with_options(own.cls, own.options | settings), 48, **of_config)
     trial = _Trial(model, "full", {}, 48)
     trial.check_weights()
     with torch.no_grad():
-        trial.check_full_budget()
-        passed = trial.run()
+        in_chunks = trial.feed(trial.ids, trial.chunks)
+        rule = "cached logits differ from the uncached pass; let tokens see each other only through cache.attend"
+        trial.compare("caching", in_chunks, model(trial.ids), rule)
+        passed = ["gradients", "reloading", "caching", *trial.run()]
         for policy in [name for name in POLICIES if name not in ("full", "landmark")]:
             try:
                 _Trial(model, policy, {"budget": 16}, 48).check_slow_pass(f"cache {policy}")
+                passed.append(f"cache {policy}")
             except InputError as refusal:
                 log.warning("The cache %s refuses this attention: %s", policy, refusal)
         _Trial(model, "full", {"kv_bits": 8, "kv_tail": 2}, 48).check_slow_pass("8 bits")
-    return ["gradients", "reloading", *passed, "every cache"]
+    return [*passed, "8 bits"]
 
 
 def sharp_model(attention: str, length: int, **options: Any) -> Model:

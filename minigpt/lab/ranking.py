@@ -31,9 +31,21 @@ def rows_of(
         score = _score(task, values[index])
         cache_bytes = round(mean(trial.cache_bytes for trial in own))
         tokens_read = mean(trial.tokens_read for trial in own)
-        sizes = cache_bytes, tokens_read, len(own)
         metric = samples[0].metric if samples[0].references else None
-        rows.append(Row(entrant.name, entrant.budget, task, *score, *sizes, *difference, ties, metric))
+        rows.append(
+            Row(
+                entrant.name,
+                entrant.budget,
+                task,
+                *score,
+                cache_bytes,
+                tokens_read,
+                len(own),
+                *difference,
+                ties,
+                metric,
+            )
+        )
     return rows
 
 

@@ -19,7 +19,7 @@ from minigpt.lab.ranking import rows_of
 from minigpt.lab.tasks import ANSWER_TOKENS, NEEDLE_TASKS, TEXT_TASKS, Sample, SampleMaker
 from minigpt.lab.trials import Trial, run_trials
 from minigpt.model import Model
-from minigpt.report.sweep import EVICT_EVERY, SweepResult
+from minigpt.report.sweep import SweepResult
 from minigpt.report.terminal import with_progress
 from minigpt.user_code import source_hash
 
@@ -135,15 +135,15 @@ class _Runner:
         return [trials[index] for index in range(len(keys))]
 
     def _new_cache(self, entrant: Entrant, sample: Sample) -> Cache:
-        """A method that evicts only after the prompt would keep all of a decoded text, so we make it go on evicting."""
+        """While a long text is decoded, all scorers evict equally often, so that they hold equally many tokens."""
         cache = entrant.new_cache(self.model)
         policy: Any = getattr(cache.policy, "inner", cache.policy)  # CritiPrefill wraps the policy that evicts
-        stops_evicting = isinstance(policy, Scored) and policy.evict != "always" and "evict" not in entrant.options
-        if not (sample.is_mostly_decoded and stops_evicting):
+        if not (sample.is_mostly_decoded and isinstance(policy, Scored)) or entrant.options.keys() & {"evict", "every"}:
             return cache
+        every = max(1, policy.budget // 8)
         if isinstance(entrant.policy, str):
-            return self.model.new_cache(entrant.policy, **entrant.options | {"every": EVICT_EVERY})
-        return self.model.new_cache(replace(policy, evict="always", every=EVICT_EVERY))
+            return self.model.new_cache(entrant.policy, **entrant.options | {"every": every})
+        return self.model.new_cache(replace(policy, evict="always", every=policy.every or every))
 
 
 def _samples(

@@ -35,6 +35,15 @@ class Trial:
     losses: list[float] = field(default_factory=list)  # of each scored token
     divergences: list[float] = field(default_factory=list)  # KL(full cache ‖ this one) at each scored token
 
+    def note_sizes(self, cache: Cache, is_first_step: bool) -> None:
+        """Under `every`, the first step follows an eviction and would flatter the method, so the largest counts."""
+        if is_first_step:  # a prefill reads everything, under any method
+            self.cache_bytes = cache.nbytes
+            self.tokens_read = cache.tokens_read
+        elif getattr(getattr(cache.policy, "inner", cache.policy), "every", None):
+            self.cache_bytes = max(self.cache_bytes, cache.nbytes)
+            self.tokens_read = max(self.tokens_read, cache.tokens_read)
+
 
 def perplexity_of(loss: float) -> float:
     return math.exp(min(loss, 700))  # any higher would overflow
@@ -53,7 +62,7 @@ def run_trials(
             del trial.divergences[0]
             if sample.is_mostly_decoded:  # at the first step, every cache held just the short prompt
                 trial.cache_bytes = cache.peak_nbytes
-                trial.tokens_read = cache.tokens_read
+                trial.tokens_read = max(trial.tokens_read, cache.tokens_read)
         return trials
 
     if sees_question:
@@ -111,10 +120,8 @@ def score_text(
             logits = advance(model, [(cache, chunk) for cache in caches])[:, None]
         else:
             logits = torch.cat([model(torch.tensor([chunk], device=model.device), cache) for cache in caches])
-        if start == 0:  # a prefill reads everything, under any method
-            for trial, cache in zip(trials, caches, strict=True):
-                trial.cache_bytes = cache.nbytes
-                trial.tokens_read = cache.tokens_read
+        for trial, cache in zip(trials, caches, strict=True):
+            trial.note_sizes(cache, is_first_step=start == 0)
         _add_scores(trials, logits, targets)
     return trials
 
@@ -149,7 +156,5 @@ def _answer(model: Model, tokenizer: Tokenizer, sample: Sample, logits: Tensor, 
         read_answer(request)
     for request, *_ in run(model, list(trials), model):
         read_answer(request)
-        if request.cache.seen == request.cache.prompt_length + 1:  # a prefill reads everything, under any method
-            trials[request].cache_bytes = request.cache.nbytes
-            trials[request].tokens_read = request.cache.tokens_read
+        trials[request].note_sizes(request.cache, is_first_step=request.cache.seen == request.cache.prompt_length + 1)
     return list(trials.values())

@@ -17,7 +17,6 @@ Against = Literal["cache_bytes", "tokens_read"]
 KL = "KL from the full cache, nats per token"
 LOWER_IS_BETTER = {"perplexity": "perplexity", "kl": KL, "decode": KL}
 METRIC_NAMES = {"contains": "share of right answers", "f1": "token F1"}
-EVICT_EVERY = 16  # in the task decode, for the methods that would evict only after the prompt
 BASELINES = {"full": ("black", "*"), "random": ("grey", "x")}
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c564b", "#d55e00", "#6a3d9a", "#a6a600")
 MARKERS = "osD^vP<>"
@@ -62,7 +61,7 @@ class SweepResult:
             if task not in LOWER_IS_BETTER and rows[0].score == 0:
                 tables[-1] += "The full cache scores 0, so this task can't rank the methods on this model.\n"
             if task == "decode":
-                tables[-1] += f"Methods that by default evict only after the prompt ran with every={EVICT_EVERY}.\n"
+                tables[-1] += "Unless given evict or every, a scored method evicts once in budget / 8 tokens.\n"
         legend = (
             f"difference: the score minus that of {one_line(self.baseline)}, with its paired 95% interval.\n"
             "tied with: the rows that these samples can't tell from this one, so their order may be luck.\n"

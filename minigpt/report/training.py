@@ -14,6 +14,7 @@ from minigpt.config import Config
 from minigpt.data.conversations import FEWEST_TO_SPLIT, ChatCorpus
 from minigpt.data.corpus import Corpus
 from minigpt.data.passkey_task import PasskeyTask
+from minigpt.own_attention import OwnAttention
 from minigpt.report.plots import loss_plot, save_plot
 from minigpt.report.terminal import console, print_json, printable
 from minigpt.serving.generation import generate
@@ -116,10 +117,13 @@ def report_run(run: Run, as_json: bool) -> None:
     if metrics and result.val_loss > metrics[-1]["loss"] + MEMORISED:
         print("That is far above the training loss, so the model has memorised its text.")
         print("Train on more text, or for fewer --steps.")
+    attention = trainer.model.config.attention
+    own = attention.as_a_flag() if isinstance(attention, OwnAttention) else []
     if result.steps < trainer.recipe.steps:
-        print(f"Stopped at step {result.steps} of {trainer.recipe.steps}. Use --resume to continue.")
+        resume = printable(shlex.join(["--resume", *own]))
+        print(f"Stopped at step {result.steps} of {trainer.recipe.steps}. Use {resume} to continue.")
     print(printable(f"Saved to {folder}, with {METRICS} and {PLOT}. To generate text and watch the KV cache, run:"))
-    print(printable(f"  {_infer_command(folder, prompt, is_chat)}"))
+    print(printable(f"  {_infer_command(folder, own, prompt, is_chat)}"))
 
 
 def _sample(trainer: Trainer, prompt: str, is_chat: bool) -> str:
@@ -133,9 +137,9 @@ def _sample(trainer: Trainer, prompt: str, is_chat: bool) -> str:
     return tokenizer.decode(ids + new_ids)
 
 
-def _infer_command(folder: Path, prompt: str, is_chat: bool) -> str:
+def _infer_command(folder: Path, attention: list[str], prompt: str, is_chat: bool) -> str:
     """The command that runs the trained model, quoted for this system's shell."""
     program = ["python", "infer.py"] if Path(sys.argv[0]).name == "train.py" else ["minigpt", "infer"]
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     chat = ["--chat"] if is_chat else []
-    return join([*program, "--model", str(folder), *chat, "--prompt", prompt])
+    return join([*program, "--model", str(folder), *attention, *chat, "--prompt", prompt])

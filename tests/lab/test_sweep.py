@@ -155,11 +155,11 @@ def test_the_decode_task_scores_a_text_that_is_evicted_from_as_it_arrives(method
     caches = [method, "snapkv,evict=once"]
     full, _, evicting, once = minigpt.sweep(model, BYTES, text, caches, [0.25], ["decode"], length=64, samples=1).rows
     sample = maker(64).of_text(0, is_mostly_decoded=True)
-    cache = model.new_cache("snapkv", budget=16, every=16)
+    cache = model.new_cache("snapkv", budget=16, every=2)
     alone = minigpt.perplexity(model, sample.context + sample.following, cache, prompt_tokens=16, kl=True)
     assert evicting.score * 47 == pytest.approx(alone.kl_from_full * 48)  # the prefill's token is not scored
     assert evicting.score > 1e-3 > once.score
-    assert evicting.tokens_read < 33 < once.tokens_read == full.tokens_read
+    assert evicting.tokens_read == 18 < once.tokens_read == full.tokens_read
 
 
 @pytest.mark.parametrize("is_in_records", [True, False])

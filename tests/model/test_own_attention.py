@@ -15,7 +15,7 @@ from minigpt.lab.conformance import CacheCheckError
 class Sharper(minigpt.Attention):
     """It has no weights of its own, so only its name tells its checkpoint from one of plain MHA."""
 
-    sharpness: float = 3.0
+    sharpness: float = 3
     seed: int = 0  # the name of another flag
 
     def __init__(self, config, layer):
@@ -63,8 +63,8 @@ def test_the_manuals_attention_is_the_papers(mine):
 
 @pytest.mark.slow
 def test_sound_attentions_pass_the_check(mine):
-    assert "every cache" in minigpt.check_attention(mine, lambda_init=0.5, n_kv_heads=2)
-    assert "every cache" in minigpt.check_attention(Latent, position="decoupled")
+    assert "cache quest" in minigpt.check_attention(mine, lambda_init=0.5, n_kv_heads=2)
+    assert "cache kvzip" in minigpt.check_attention(Latent, position="decoupled")
 
 
 @pytest.mark.parametrize("own", ["manual", "latent"])
@@ -107,11 +107,25 @@ def test_no_file_makes_us_import_anything(cli, corpus, tmp_path, monkeypatch):
     assert not (tmp_path / "was imported").exists()
 
 
+def test_a_saved_cache_that_names_a_codecs_file_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "trap.py").write_text("raise SystemExit")
+    model = tiny_model()
+    model(tokens(4), cache := model.new_cache())
+    with monkeypatch.context() as patch:
+        options = cache.store_choice.as_options() | {"kv_codec": f"{tmp_path}/trap.py:Trap"}
+        patch.setattr(type(cache.store_choice), "as_options", lambda _: options)
+        cache.save(tmp_path / "saved")
+    with pytest.raises(ValueError, match="not written by"):
+        model.load_cache(tmp_path / "saved")
+
+
 def test_options_become_flags_and_a_resumed_run_keeps_them(cli, corpus, tmp_path):
     own = ["--attention", f"{__name__}:Sharper", "--out", tmp_path]
     assert "--attention-seed" in cli("train", *own, "--help").out
     assert cli("train", *own, "--sharpness", "much").refused("sharpness", "float")
     first = cli("train", *own, "--sharpness", 2, "--attention-seed", 7, "--data", corpus, *TINY_RUN, "--stop-after", 2)
+    assert f"--attention {__name__}:Sharper" in first.out.splitlines()[-1]
+    assert "trained with" in cli("infer", *own[:2], "--model", tmp_path, "--sharpness", 2.5, "--max-new-tokens", 1).err
     assert first.status == cli("train", *own, "--resume", "--stop-after", 2).status == 0
     assert cli("train", *own, "--resume", "--sharpness", 4).refused("sharpness=2.0")
     assert minigpt.load(tmp_path)[0].config.attention.options == {"sharpness": 2.0, "seed": 7}
