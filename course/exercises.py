@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +13,10 @@ from typing import Any
 
 import torch
 
-SOLUTIONS = "minigpt.course.solutions"
+from minigpt.course.answers import keep
+from minigpt.course.blocking import borrowed_part, noting_our_versions
+from minigpt.course.definitions import SOLUTIONS
+
 RESULTS_FILE = "MINIGPT_RESULTS"  # the grader names a file in this variable, and each result is appended to it
 
 
@@ -44,38 +49,59 @@ class Result:
 
 
 class Exercise:
-    """Decorate a check with this. The check's module names the lesson, and its own name is that of the solution."""
+    """Decorate a check with this. The check's module names the lesson, and its own name is that of the solution.
 
-    def __init__(self, check: Callable[[Any], None]) -> None:
+    A project's stages are exercises too, whose answer is the student's whole module. A check may return a remark.
+    """
+
+    def __init__(self, check: Callable[[Any], str | None]) -> None:
         self.check = check
         self.lesson = check.__module__.rpartition(".")[2]
         self.name = check.__name__
 
     def __call__(self, answer: Any) -> Result:
-        if answer is None:
-            result = self._result(answer, f"Not yet: {self.name} was never defined. Its cell may have a syntax error.")
-        elif str(getattr(answer, "__module__", "")).startswith(SOLUTIONS):
-            result = self._result(answer, "Not yet: this is our solution. Run your own cell above, and then this one.")
-        else:
-            result = self.judge(answer)
+        """In a notebook: print the verdict, and keep an answer that passes."""
+        result = self.mark(answer, seed=fresh_seed() if RESULTS_FILE in os.environ else 0)
         print(result.message)
-        _record(result)
+        record(result)
+        cells = getattr(sys.modules["__main__"], "In", None)  # IPython's list of the cells that have run
+        if result and cells:
+            keep(self.name, cells)
         return result
 
-    def judge(self, answer: Any) -> Result:
+    def mark(self, answer: Any, seed: int) -> Result:
+        """Judge an answer that must be the student's own work."""
+        if answer is None:
+            return self._result(answer, f"Not yet: {self.name} was never defined. Its cell may have a syntax error.")
+        if borrowed := borrowed_part(answer):
+            way_out = "Write your own; in a notebook, run its cell above, and then this one."
+            return self._result(answer, f"Not yet: {borrowed} is our solution. {way_out}")
+        may_call = getattr(sys.modules[self.check.__module__], "MAY_CALL", ())
+        with noting_our_versions(answer, self.lesson, self.name, may_call) as called:
+            result = self.judge(answer, seed)
+        if called:
+            return self._result(answer, f"Not yet: your code calls our own version, {called[0]}. Write that yourself.")
+        return result
+
+    def judge(self, answer: Any, seed: int = 0) -> Result:
+        """The checks draw their inputs from the generators of torch and random, which get this seed."""
+        state = random.getstate()
         try:
             with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                self.check(answer)
+                torch.manual_seed(seed)
+                random.seed(seed)
+                remark = self.check(answer)
         except NotImplementedError as error:
             if str(error):  # PyTorch raises this too, but always with a message
-                return self._result(answer, _describe(error))
-            return self._result(answer, "Not yet: fill in the cell above, run it, and then run this one again.")
+                return self._result(answer, describe(error))
+            return self._result(answer, f"Not yet: {_what_is_blank(error)}")
         except Hint as hint:
             return self._result(answer, f"Not yet: {hint}")
         except Exception as error:  # the student's code can raise anything
-            return self._result(answer, _describe(error))
-        return self._result(answer, "Passed.", passed=True)
+            return self._result(answer, describe(error))
+        finally:
+            random.setstate(state)
+        return self._result(answer, f"Passed. {remark}" if remark else "Passed.", passed=True)
 
     def _result(self, answer: Any, message: str, passed: bool = False) -> Result:
         return Result(self.lesson, self.name, passed, message, answer)
@@ -86,16 +112,26 @@ def exercises_of(lesson: str) -> list[Exercise]:
     return [each for each in vars(module).values() if isinstance(each, Exercise) and each.lesson == lesson]
 
 
-def _describe(error: Exception) -> str:
+def fresh_seed() -> int:
+    return random.SystemRandom().randrange(2**31)
+
+
+def _what_is_blank(error: NotImplementedError) -> str:
+    function = traceback.extract_tb(error.__traceback__)[-1].name
+    return f"`{function}` still raises NotImplementedError. Fill in that function, run it, and then check again."
+
+
+def describe(error: Exception) -> str:
     """The error with its traceback, less the frames of the checks themselves."""
     course = Path(__file__).parent
     frames = traceback.extract_tb(error.__traceback__)
-    own_frames = [frame for frame in frames if course not in Path(frame.filename).parents]
+    ours = (course / "checks", course / "exercises.py", course / "hints.py", course / "marking.py")
+    own_frames = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, ours))]
     lines = [*traceback.format_list(own_frames), *traceback.format_exception_only(error)]
     return "Not yet: your code raised an error.\n" + "".join(lines).rstrip()
 
 
-def _record(result: Result) -> None:
+def record(result: Result) -> None:
     if RESULTS_FILE in os.environ:
         row = {"lesson": result.lesson, "exercise": result.exercise, "passed": result.passed, "message": result.message}
         with open(os.environ[RESULTS_FILE], "a", encoding="utf-8") as file:

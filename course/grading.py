@@ -1,9 +1,10 @@
-"""Grading: run a student's notebook in a fresh kernel, and collect what its checks report."""
+"""Grading: run a student's Python file or notebook in a fresh process, and collect what the checks report."""
 
 import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -13,14 +14,17 @@ from typing import Any
 
 from minigpt.course.exercises import RESULTS_FILE, exercises_of
 from minigpt.course.lessons import lesson_paths, topic_of
+from minigpt.course.marking import topics_in
 from minigpt.errors import require
 
 NOT_RUN = "Its check did not run."
+STOPPED = "It was stopped after {:g} s. The exercises before that point still count."
+CRASHED = "Python exited or crashed. The exercises before that point still count."
 
 
 @dataclass
 class Grade:
-    notebook: str
+    notebook: str  # or the Python file
     lesson: str | None = None
     passed: int = 0
     total: int = 0
@@ -32,8 +36,34 @@ class Grade:
 def require_jupyter() -> None:
     require(
         find_spec("nbclient") and find_spec("ipykernel"),
-        "Grading needs Jupyter's kernel and client; run `pip install nbclient ipykernel`.",
+        "Grading a notebook needs Jupyter's kernel and client; run `pip install nbclient ipykernel`.",
     )
+
+
+def grade_file(path: Path, seconds: float) -> list[Grade]:
+    """A project's file gets one grade, and my_model.py gets one for each lesson that it has an answer to."""
+    try:
+        topics = topics_in(path)
+    except (SyntaxError, ValueError) as error:
+        return [Grade(str(path), problem=f"This is not valid Python: {error}.")]
+    if not topics:
+        return [Grade(str(path), problem="It has no answer to any lesson, and no project's line PROJECT = ...")]
+
+    problem = None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        log = Path(folder) / "results.jsonl"
+        program = [sys.executable, "-m", "minigpt.course.marking", str(path.resolve())]
+        quiet: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+        try:
+            if subprocess.run(program, cwd=folder, env=_environment(log), timeout=seconds, **quiet).returncode:
+                problem = CRASHED
+        except subprocess.TimeoutExpired:
+            problem = STOPPED.format(seconds)
+        rows = _rows_of(log)
+    grades = [_with_results(Grade(str(path), topic), rows) for topic in topics]
+    grades[0].problem = problem
+    grades[0].errors = [row["message"] for row in rows if not row["lesson"]]
+    return grades
 
 
 def grade(path: Path, seconds: float) -> Grade:
@@ -53,18 +83,30 @@ def grade(path: Path, seconds: float) -> Grade:
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         log = Path(folder) / "results.jsonl"
-        log.touch()
         result.problem = _run(notebook, Path(folder), log, seconds)
-        rows = [json.loads(line) for line in log.read_text(encoding="utf-8").splitlines() if line.endswith("}")]
-    latest = {row["exercise"]: row for row in rows if row["lesson"] == result.lesson}
-    for exercise in exercises_of(result.lesson):
-        row = latest.get(exercise.name, {"passed": False, "message": NOT_RUN})
-        result.exercises.append({"name": exercise.name, "passed": row["passed"], "message": row["message"]})
-    result.passed = sum(each["passed"] for each in result.exercises)
-    result.total = len(result.exercises)
+        rows = _rows_of(log)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     result.errors = [f"{each.ename}: {each.evalue}" for each in outputs if each.output_type == "error"]
-    return result
+    return _with_results(result, rows)
+
+
+def _environment(log: Path) -> dict[str, str]:
+    log.touch()
+    return {**os.environ, RESULTS_FILE: str(log), "MINIGPT_QUICK": "1"}
+
+
+def _rows_of(log: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in log.read_text(encoding="utf-8").splitlines() if line.endswith("}")]
+
+
+def _with_results(grade: Grade, rows: list[dict[str, Any]]) -> Grade:
+    latest = {row["exercise"]: row for row in rows if row["lesson"] == grade.lesson}
+    for exercise in exercises_of(str(grade.lesson)):
+        row = latest.get(exercise.name, {"passed": False, "message": NOT_RUN})
+        grade.exercises.append({"name": exercise.name, "passed": row["passed"], "message": row["message"]})
+    grade.passed = sum(each["passed"] for each in grade.exercises)
+    grade.total = len(grade.exercises)
+    return grade
 
 
 def _lesson_of(notebook: Any) -> str | None:
@@ -93,15 +135,14 @@ def _run(notebook: Any, folder: Path, log: Path, seconds: float) -> str | None:
         shutdown_kernel="immediate",
         resources={"metadata": {"path": folder}},
     )
-    environment = {**os.environ, RESULTS_FILE: str(log), "MINIGPT_QUICK": "1"}
     try:
-        with client.setup_kernel(env=environment, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL):
+        with client.setup_kernel(env=_environment(log), stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL):
             for index, cell in enumerate(notebook.cells):
                 if time.monotonic() > deadline:
                     raise CellTimeoutError
                 client.execute_cell(cell, index)
     except CellTimeoutError:
-        return f"It was stopped after {seconds:g} s. The exercises before that point still count."
+        return STOPPED.format(seconds)
     except DeadKernelError:
-        return "Python exited or crashed. The exercises before that point still count."
+        return CRASHED
     return None

@@ -1,8 +1,10 @@
 """The checks of lesson 5. They rotate by multiplying complex numbers, which the lesson never does."""
 
+import random
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +13,8 @@ from minigpt.config import RopeScaling
 from minigpt.course.checks.gqa import CHUNKS, CONFIG, expect_attention
 from minigpt.course.exercises import Exercise
 from minigpt.course.hints import expect, expect_close
-from minigpt.course.weights import Attention, LayerCache, rotate
+from minigpt.course.weights import Attention, LayerCache, Weights, load_weights, rotate
+from minigpt.data.tokenizer import Tokenizer
 
 
 @Exercise
@@ -119,6 +122,54 @@ def store_keys(answer: Callable[[LayerCache, Tensor, Tensor, float], Tensor]) ->
         actual = answer(cache, keys[:, chunk], chunk, 100.0)
         otherwise = "every key that comes back should have been rotated exactly once, to its own position."
         expect_close(actual, complex_rope(keys[:, seen], seen, 100), otherwise, mistakes if chunk[0] else None)
+
+
+@Exercise
+def chat(answer: Callable[[Weights, str, int], str]) -> None:
+    zoo = load_weights("gqa")
+    question = random.choice(["Who is there?", "What news, my lord?", "Where is the king?"])
+    tokens = _greedy(zoo, _ChatTokenizer(zoo.tokenizer).encode_chat(question), 12)
+    end = next(token for index, token in enumerate(tokens) if index > 1 and token not in tokens[:index])
+    length = tokens.index(end)
+    unused = next(token for token in range(zoo.config.vocab_size) if token not in tokens)
+
+    def ask(eos_token_ids: tuple[int, ...], count: int) -> str:
+        tokenizer: Any = _ChatTokenizer(zoo.tokenizer)
+        model = replace(zoo, config=replace(zoo.config, eos_token_ids=eos_token_ids), tokenizer=tokenizer)
+        text = answer(model, question, count)
+        expect(isinstance(text, str), f"return the answer as a string; yours is a {type(text).__name__}.")
+        expect(tokenizer.has_marked_a_turn, "encode the question with `encode_chat`, which adds the marks of a turn.")
+        return text
+
+    decode = zoo.tokenizer.decode
+    text = ask((unused,), 5)
+    expect(question not in text, "return only the answer, without the question.")
+    expect(text == decode(tokens[:5]), "if the model does not end its turn, return the text of all `count` tokens.")
+    text = ask((unused, end), 12)
+    expect(text != decode(tokens), "stop at the first token that is any of `model.config.eos_token_ids`.")
+    expect(text != decode(tokens[: length + 1]), "the token that ends the turn is no part of the answer.")
+    expect(text == decode(tokens[:length]), "leave out the token that ends the turn, and everything after it.")
+
+
+class _ChatTokenizer:
+    """The zoo's models have no chat template, so this gives one the turns of a play."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.encode = tokenizer.encode
+        self.decode = tokenizer.decode
+        self.has_marked_a_turn = False
+
+    def encode_chat(self, question: str) -> list[int]:
+        self.has_marked_a_turn = True
+        return self.encode(f"ROMEO:\n{question}\n\nJULIET:\n")
+
+
+@torch.no_grad()
+def _greedy(model: Weights, prompt: list[int], count: int) -> list[int]:
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(model.package(torch.tensor([ids]))[0, -1].argmax()))
+    return ids[len(prompt) :]
 
 
 def _turn(a: Tensor, b: Tensor, angle: Tensor) -> Tensor:

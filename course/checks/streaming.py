@@ -29,7 +29,7 @@ def keep_latest(answer: Callable[..., Any]) -> None:
 
 
 @Exercise
-def attention_weights(answer: Callable[..., Any]) -> None:
+def grouped_weights(answer: Callable[..., Any]) -> None:
     query, keys = torch.randn(6, 3, 8), torch.randn(2, 7, 8)
     scores = query @ keys[[0, 0, 0, 1, 1, 1]].mT / 8**0.5
     alternating = query @ keys[[0, 1, 0, 1, 0, 1]].mT / 8**0.5

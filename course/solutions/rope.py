@@ -6,8 +6,8 @@ from torch import Tensor
 from minigpt import Config
 from minigpt.course.solutions.attention import join_heads, split_heads
 from minigpt.course.solutions.gqa import attend_grouped
-from minigpt.course.solutions.kv_cache import append
-from minigpt.course.weights import Layer, LayerCache
+from minigpt.course.solutions.kv_cache import append, generate
+from minigpt.course.weights import Layer, LayerCache, Weights
 
 
 def rotate_pair(a: Tensor, b: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,3 +48,13 @@ def store_keys(cache: LayerCache, key: Tensor, positions: Tensor, base: float) -
     """Add (G, T, D) unrotated keys at (T,) positions to the cache. Returns all keys, rotated: (G, S, D)."""
     # The cached keys have been rotated already, so only the new ones are.
     return append(cache, "key", rope(key, positions, base))
+
+
+def chat(model: Weights, question: str, count: int = 64) -> str:
+    """The model's answer, which has at most `count` tokens."""
+    answer = []
+    for token in generate(model, model.tokenizer.encode_chat(question), count, llama_attention):
+        if token in model.config.eos_token_ids:
+            break
+        answer.append(token)
+    return model.tokenizer.decode(answer)

@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minigpt.course.solutions.streaming import attention_weights
+from minigpt.course.solutions.streaming import grouped_weights
 
 
 def count_votes(voters: Tensor, keys: Tensor) -> Tensor:
     """(H, W, D) queries of the last W tokens, and (G, S, D) keys -> (H, S - W) votes for the candidates."""
     candidates = keys.size(1) - voters.size(1)
-    return attention_weights(voters, keys).sum(dim=1)[:, :candidates]
+    return grouped_weights(voters, keys).sum(dim=1)[:, :candidates]
 
 
 def pool_votes(votes: Tensor, kv_heads: int, width: int) -> Tensor:

@@ -17,7 +17,7 @@ def keep_latest(cache: LayerCache, budget: int) -> None:
         cache[name] = cache[name][:, -budget:]
 
 
-def attention_weights(query: Tensor, keys: Tensor) -> Tensor:
+def grouped_weights(query: Tensor, keys: Tensor) -> Tensor:
     """(H, T, D) queries of the last T tokens, and (G, S, D) keys -> (H, T, S) weights."""
     keys = keys.repeat_interleave(len(query) // len(keys), dim=0)  # (H, S, D)
     scores = attention_scores(query, keys)

@@ -5,7 +5,8 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from minigpt.course.checks import kv_cache as check
-from minigpt.course.lessons import lesson_paths, tagged
+from minigpt.course.definitions import definitions_in
+from minigpt.course.lessons import lesson_of_each_exercise, lesson_paths, solutions_path, tagged
 from minigpt.course.solutions import kv_cache as solutions
 
 MISTYPED = "def chunk_mask(new, total)"
@@ -26,7 +27,9 @@ def test_copy_writes_every_lesson_and_overwrites_nothing(cli, tmp_path):
     outcome = cli("course", "copy", tmp_path, "--source", 'git+https://example.edu/a"b.git')
     assert mine.read_text() == "my work"
     assert f"Left {mine}" in outcome.out
-    assert sorted(path.name for path in tmp_path.iterdir()) == [path.name for path in lesson_paths()]
+    assert sorted(path.name for path in tmp_path.glob("*.ipynb")) == [path.name for path in lesson_paths()]
+    assert len(list(tmp_path.glob("project_*.md"))) == len(list(tmp_path.glob("my_*.py"))) == 3
+    assert "<details>" not in (tmp_path / "01_attention.ipynb").read_text(encoding="utf-8")  # which fold our solutions
 
     (setup,) = tagged(nbformat.read(tmp_path / "01_attention.ipynb", as_version=4), "setup")
     exec(setup.source, names := {})  # the package is installed, so this installs nothing
@@ -39,9 +42,21 @@ def test_a_handout_can_hide_the_results(cli, tmp_path):
     assert "image/png" not in (tmp_path / "01_attention.ipynb").read_text(encoding="utf-8")
 
 
+def test_a_handout_holds_no_answer_and_no_output(cli, tmp_path):
+    assert cli("course", "copy", tmp_path, "--no-solutions", "--solved").refused("contradict")
+    assert cli("course", "copy", tmp_path, "--no-solutions").status == 0
+    cells = [cell for path in tmp_path.glob("*.ipynb") for cell in nbformat.read(path, as_version=4).cells]
+    assert not any(cell.get("outputs") for cell in cells)
+    handout = "\n".join([cell.source for cell in cells] + [path.read_text("utf-8") for path in tmp_path.glob("*.py")])
+    for name, topic in lesson_of_each_exercise().items():
+        solution = definitions_in(solutions_path(topic).read_text(encoding="utf-8"))[name]
+        assert solution.text not in handout, name
+    assert all("NotImplementedError" in path.read_text("utf-8") for path in tmp_path.glob("*.py"))
+
+
 def test_a_solved_copy_has_no_blank_left(cli, tmp_path):
     assert cli("course", "copy", tmp_path, "--solved").status == 0
-    for path in tmp_path.iterdir():
+    for path in tmp_path.glob("*.ipynb"):
         cells = tagged(nbformat.read(path, as_version=4), "exercise")
         assert cells and not [cell for cell in cells if "NotImplementedError" in cell.source]
 

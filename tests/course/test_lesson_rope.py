@@ -6,7 +6,7 @@ import torch
 from minigpt.course.checks import rope as check
 from minigpt.course.solutions.gqa import grouped_attention
 from minigpt.course.solutions.kv_cache import append, cached_forward, generate
-from minigpt.course.solutions.rope import llama_attention, rope, rope_angles, rotate_pair, to_halves
+from minigpt.course.solutions.rope import chat, llama_attention, rope, rope_angles, rotate_pair, to_halves
 from minigpt.course.weights import load_weights
 from wrong_answers import assert_checks_teach
 
@@ -39,6 +39,10 @@ def rotates_again(cache, key, positions, base):
     return cache["key"]
 
 
+def with_ends(model, eos_token_ids):
+    return replace(model, config=replace(model.config, eos_token_ids=eos_token_ids))
+
+
 def test_the_rope_checks_name_each_mistake():
     wrong_answers = {
         "rotate_pair": [
@@ -66,6 +70,11 @@ def test_the_rope_checks_name_each_mistake():
             (rotates_again, "older keys have changed"),
             (lambda cache, key, at, base: append(cache, "key", rope(key, at - at[0], base)), "new key is not rotated"),
             (lambda cache, key, at, base: rope(key, at, base), "only the new keys"),
+        ],
+        "chat": [
+            (lambda model, question, count: question + chat(model, question, count), "without the question"),
+            (lambda model, *rest: chat(with_ends(model, model.config.eos_token_ids[:1]), *rest), "any of"),
+            (lambda model, question, count: model.tokenizer.decode(model.tokenizer.encode(question)), "encode_chat"),
         ],
     }
     assert_checks_teach("rope", wrong_answers)

@@ -4,7 +4,7 @@ import minigpt
 from minigpt.course.solutions import snapkv
 from minigpt.course.solutions.attention import split_heads
 from minigpt.course.solutions.rope import llama_attention, rope
-from minigpt.course.solutions.streaming import attention_weights, forward_at
+from minigpt.course.solutions.streaming import forward_at, grouped_weights
 from minigpt.course.weights import load_weights
 from wrong_answers import assert_checks_teach
 
@@ -30,7 +30,7 @@ def too_many_steps(x, bits):
 def test_the_checks_name_typical_mistakes():
     wrong_answers = {
         "count_votes": [
-            (lambda voters, keys: attention_weights(voters, keys).sum(dim=1), "not candidates"),
+            (lambda voters, keys: grouped_weights(voters, keys).sum(dim=1), "not candidates"),
             (lambda voters, keys: snapkv.count_votes(voters, keys) / voters.size(1), "averaged"),
         ],
         "pool_votes": [

@@ -54,9 +54,9 @@ def stuck_positions(model, ids, budget):
 def test_the_checks_name_typical_mistakes():
     wrong_answers = {
         "keep_latest": [(keep_oldest, "oldest"), (cut_only_keys, 'cache["value"] is unchanged')],
-        "attention_weights": [
+        "grouped_weights": [
             (unmasked_weights, "later tokens"),
-            (lambda query, keys: streaming.attention_weights(query, keys.repeat(3, 1, 1)), "take turns"),
+            (lambda query, keys: streaming.grouped_weights(query, keys.repeat(3, 1, 1)), "take turns"),
         ],
         "survivors": [
             (lambda length, sinks, budget: streaming.survivors(length, sinks, budget + sinks), "count towards"),

@@ -1,0 +1,161 @@
+"""my_model.py: the student's passing answers, in one plain file that later lessons build on."""
+
+import __future__
+
+import ast
+import builtins
+import linecache
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from minigpt.course.definitions import SOLUTIONS, Definition, definitions_in, with_all_they_use
+from minigpt.course.lessons import lesson_of_each_exercise, lesson_paths, solutions_path, topic_of
+from minigpt.system.files import write_text
+
+FILE = Path("my_model.py")  # in the notebook's folder
+OPENING = '''"""My model. Each answer that passes its check in a lesson is copied here, with everything that it uses."""
+
+from __future__ import annotations
+'''
+PROGRAM = """if __name__ == "__main__":
+    import sys
+
+    from minigpt.course.weights import load_weights
+
+    question = " ".join(sys.argv[1:]) or "What is the capital of France?"
+    print(chat(load_weights("HuggingFaceTB/SmolLM2-135M-Instruct"), question))
+"""
+
+
+class NotKept(Exception):
+    """Says why an answer can't go into the file."""
+
+
+def from_my_model(*names: str) -> Any:
+    """Earlier lessons' functions: one, or a tuple of several. Ours fills in only for those that the file lacks."""
+    try:
+        own = {name: each for name, each in _in_the_file().items() if not each.imports_our_solution}
+    except NotKept as problem:
+        print(f"{problem} Until then, this lesson uses our solutions.")
+        own = {}
+    definitions = _our_definitions() | own
+    needed = [name for name in with_all_they_use(names, definitions) if name in definitions]
+
+    linecache.checkcache()  # so that a traceback shows the file as it is now
+    namespace: dict[str, Any] = {"__name__": "__main__"}
+    for definition in (definitions[name] for name in needed):
+        module = ast.Module([definition.node], [])
+        exec(compile(module, definition.file, "exec", __future__.annotations.compiler_flag), namespace)
+
+    exercises = [name for name in lesson_of_each_exercise() if name in needed]
+    if yours := [name for name in exercises if name in own]:
+        print(f"From your {FILE}: {', '.join(yours)}.")
+    if ours := [name for name in exercises if name not in own]:
+        print(f"Our solutions fill in for what {FILE} lacks: {', '.join(ours)}.")
+    return namespace[names[0]] if len(names) == 1 else tuple(namespace[name] for name in names)
+
+
+def keep(name: str, cells: list[str]) -> None:
+    """Copy a function from the notebook's cells into the file. The one named `chat` also makes that a program."""
+    try:
+        source = _with_definition(name, _in_the_cells(cells))
+        becomes_a_program = name == "chat" and "__name__" not in source
+        write_text(FILE, f"{source}\n\n{PROGRAM}" if becomes_a_program else source)
+    except (NotKept, OSError) as problem:
+        print(f"It was not copied into {FILE}. {problem}")
+    else:
+        print(f"Kept in {FILE}.")
+
+
+def _with_definition(name: str, in_cells: dict[str, Definition]) -> str:
+    """The file's source, with this definition and all that it uses."""
+    if name not in in_cells:
+        raise NotKept(f"Define it with `def {name}`, at the top level of a cell.")
+    lesson_of = lesson_of_each_exercise()
+    in_file = _in_the_file()
+
+    # Another exercise gets into the file only by passing its own check. Until then, the file imports ours.
+    other_exercises = {each: in_file.get(each) or _import_of_ours(each) for each in lesson_of if each != name}
+    given = {each: in_file[each] for each in in_file.keys() & _our_definitions().keys() if each != name}
+    definitions = _our_definitions() | in_file | in_cells | given | other_exercises
+
+    source = FILE.read_text(encoding="utf-8-sig") if FILE.exists() else OPENING
+    for used in with_all_they_use([name], definitions):
+        if used not in definitions and not hasattr(builtins, used):
+            raise NotKept(f"It uses the notebook's variable `{used}`; work from the function's arguments instead.")
+        if used != name and used in in_cells:
+            _check_name_is_free(used, in_cells[used], in_file, lesson_of.get(name))
+        if used in definitions and definitions[used] is not in_file.get(used):
+            source = _put(source, used, definitions[used])
+    return source
+
+
+def _check_name_is_free(name: str, new: Definition, in_file: dict[str, Definition], lesson: str | None) -> None:
+    """A helper must not take the place of something that another lesson's answer relies on."""
+    if new.is_import or (name in in_file and in_file[name].is_same_as(new)):
+        return
+    others = [each for each, of in lesson_of_each_exercise().items() if of != lesson]
+    is_given = name in _our_definitions()
+    if lesson and (name in others or (not is_given and name in in_file and name in with_all_they_use(others, in_file))):
+        raise NotKept(f"Another lesson has its own `{name}`; give yours another name.")
+
+
+def _put(source: str, name: str, new: Definition) -> str:
+    """Replace or add one definition, and leave the rest as it is: the student may have edited the file."""
+    lines = source.rstrip("\n").split("\n")
+    old = definitions_in(source).get(name)
+    if old and new.is_import:
+        return source
+    if old and not old.is_import:
+        lines[old.lines.start : old.lines.stop] = [new.text]
+        return "\n".join(lines) + "\n"
+
+    body = ast.parse(source).body
+    if new.is_function_or_class:  # at the end, but before the program
+        at = next((node.lineno - 1 for node in body if isinstance(node, ast.If)), len(lines))
+        lines[at:at] = ["", "", new.text] if at == len(lines) else [new.text, "", ""]
+    else:  # with the imports, which come before anything that could use it
+        at = max((node.end_lineno or 0 for node in body if isinstance(node, ast.Import | ast.ImportFrom)), default=0)
+        lines.insert(at, new.text)
+    if old and old.imports_our_solution:
+        lines.remove(source.split("\n")[old.lines.start])
+    return "\n".join(lines) + "\n"
+
+
+def _in_the_cells(cells: list[str]) -> dict[str, Definition]:
+    """What the cells that have run define. Of their variables, only constants count: the others are the lesson's."""
+    found: dict[str, Definition] = {}
+    for cell in cells:
+        try:
+            definitions = definitions_in(cell)
+        except SyntaxError:  # such a cell defined nothing
+            continue
+        for name, each in definitions.items():
+            if each.is_import or each.is_function_or_class or set(each.uses) <= {"float", "int"}:
+                found[name] = each
+            elif name in found and not found[name].is_function_or_class:  # a check's cell assigns to a function's name
+                del found[name]
+    return found
+
+
+def _in_the_file() -> dict[str, Definition]:
+    try:
+        return definitions_in(FILE.read_text(encoding="utf-8-sig"), str(FILE.resolve())) if FILE.exists() else {}
+    except (SyntaxError, ValueError) as error:
+        raise NotKept(f"{FILE} is not valid Python ({error}); mend it, and run this cell again.") from None
+
+
+@cache
+def _our_definitions() -> dict[str, Definition]:
+    """Those of all the lessons' solutions, whose names all differ."""
+    found = {}
+    for path in (solutions_path(topic_of(lesson)) for lesson in lesson_paths()):
+        definitions = definitions_in(path.read_text(encoding="utf-8"), str(path))
+        found |= {name: each for name, each in definitions.items() if not each.imports_our_solution}
+    return found
+
+
+def _import_of_ours(name: str) -> Definition:
+    line = f"from {SOLUTIONS}.{lesson_of_each_exercise()[name]} import {name}"
+    return Definition(ast.parse(line).body[0], f"{line}  # ours, until yours passes", range(0), "<cell>")
