@@ -1,6 +1,19 @@
 """`minigpt bench gpu`: every check and timing that needs an NVIDIA GPU, on random weights, beside its target.
 
 Each part runs in a process of its own. So it starts with all of the GPU's memory, and if it crashes, the next one runs.
+A missed target or a lack of memory is reported, and is not a failure. The models' weights are in bfloat16, or in
+float16 on cards before sm_80. The targets are for an H100:
+
+checks   `make test-device` passes. It runs only from the repository's root.
+kernels  At 4,096 tokens, the forward pass reaches 0.9× the speed of SDPA's flash backend. At 32,768, the decode kernel
+         reaches 70% of the memory bandwidth, for grouped attention and for MLA.
+decode   One sequence at 128 tokens, with --fast, reaches 60% of the bandwidth in the shape of Llama-3.2-1B, and 75% in
+         that of Llama-3-8B.
+methods  In both shapes, for 32 requests of 8,192 tokens and a budget of 2,048, each of METHODS is 2.5× as fast as the
+         full cache.
+criti    In the 8B shape, in chunks of 16,384, CritiPrefill is 2.5× as fast as dense SDPA at 131,072 tokens. It is also
+         timed at 32,768.
+train    This has no target. It times AdamW steps at GPT-2's size, plain and under `torch.compile`.
 """
 
 import subprocess

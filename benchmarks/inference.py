@@ -1,4 +1,9 @@
-"""Decoding and prefill, beside transformers in float32 and llama.cpp."""
+"""Decoding and prefill, beside transformers in float32 and llama.cpp.
+
+In `bench decode`, the fast path is timed in 16 bits and in each of --weight-bits, and llama.cpp has as many threads as
+we do. Our paths share one prefill for each length. The last row, `reading the weights`, is the limit for 16 bits: it
+reads as many bytes as those weights have, on every core, and computes nothing.
+"""
 
 import copy
 import inspect

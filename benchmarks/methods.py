@@ -1,4 +1,17 @@
-"""What each cache method gives in one pool of fixed bytes: tokens a second, requests held, and needles found."""
+"""What each cache method gives in one pool of fixed bytes: tokens a second, requests held, and needles found.
+
+Each method gets a new engine, whose pool is just large enough for the requests under the full cache. Requests share no
+pages. Only one engine exists at a time, so the methods are timed minutes apart, and their ratios need a quiet machine.
+
+Tokens a second  Every request is prefilled first. After one step to warm up, whole steps of the engine are timed, with
+                 their scheduling, eviction and sampling. All requests decode in each, and an end token stops none.
+Requests held    This is computed, and no more requests run than were asked for. The most pages in use after any
+                 decoding step give the pages per request. The figure is how many such requests fit in the fullest pool,
+                 where the last also needs room to prefill. It is lowered if bytes outside the pool would not fit.
+Stored by each   The mean of `cache.nbytes` over the requests, at its peak while decoding.
+Needles          Each prompt is a sample of the sweep's `needle` task, and the timed tokens begin with its answer. The
+                 question is part of the prompt, so it comes before compression.
+"""
 
 import gc
 import string

@@ -1,4 +1,4 @@
-"""Run a package on Core ML itself. This needs macOS 15, and has never been run there: see docs/coreml.md."""
+"""Run a package on Core ML itself. This needs macOS 15, and has never been run there: see docs/hardware.md."""
 
 import platform
 import shutil

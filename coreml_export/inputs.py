@@ -1,4 +1,8 @@
-"""The inputs that Python computes for each call to a package: positions, the mask, and RoPE's cos and sin."""
+"""The inputs that Python computes for each call to a package: positions, the mask, and RoPE's cos and sin.
+
+A model with both local and global layers takes a second mask, `local_mask`. Gemma 3 also takes `local_cos` and
+`local_sin`.
+"""
 
 from typing import Any
 

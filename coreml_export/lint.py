@@ -1,6 +1,21 @@
 """Check an export against the rules and the known risks of Apple's Neural Engine (ANE).
 
-The embedding is not checked, because it is a table lookup that may run on the CPU.
+Others report these rules, and we have not confirmed them on a device:
+
+- Tensors are float16, with static shapes and the layout (1, channels, 1, tokens). Projections are 1×1 convolutions, the
+  mask is finite, and the last axis gets padded to 64 bytes (Apple's ml-ane-transformers and coreai-models).
+- A tensor has at most 4 axes (FluidAudio; Apple allows 5).
+- No axis is longer than 16,384, the limit on older chips (ANEForge).
+- The width of each state is a multiple of 32 (coremltools' issue tracker).
+- A package is smaller than about 1 GB on iOS, or 2 GB on macOS (ANEMLL).
+- There is no `gather`, or any other operation that the ANE can't run (hollance/neural-engine).
+- No matrix product exceeds about 32,752, above which the ANE gives infinity
+  (https://github.com/sbryngelson/ANEForge/issues/115).
+- A part with state is not in 4 bits. Such a model from coremltools 9.0 crashed after 100 to 200 calls
+  (https://github.com/apple/coremltools/issues/2716).
+
+We also check that each part's output is finite, that every state is written to, and that tracing has not turned the
+position of that write into a constant. The embedding is not checked, because it is a lookup that may run on the CPU.
 """
 
 from collections.abc import Iterable, Iterator

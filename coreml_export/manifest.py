@@ -1,4 +1,4 @@
-"""manifest.json, which lists an export's parts and its limits."""
+"""manifest.json, which holds the model's config, the context and chunk lengths, and each part's path and bits."""
 
 import math
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +13,7 @@ MANIFEST = "manifest.json"
 PACKAGE = ".mlpackage"
 COMPILED = ".mlmodelc"
 
-# The Neural Engine's limits. docs/coreml.md gives their sources.
+# The Neural Engine's limits. lint.py gives their sources.
 LONGEST_AXIS = 16_384
 ALIGNMENT = 32  # float16 values in 64 bytes
 LARGEST_PACKAGE_MB = 1000
@@ -33,7 +33,11 @@ class Part:
 
 @dataclass(frozen=True)
 class PartPaths:
-    """Parts to use in place of the export's own. Each is an .mlpackage or, on a Mac, a compiled .mlmodelc."""
+    """Parts to use in place of the export's own. Each is an .mlpackage or, on a Mac, a compiled .mlmodelc.
+
+    They must come from exports of one model, with the same --context and --chunk. That is checked only for a part that
+    still lies in its export's folder. Any other is taken to have the bits of the part that it replaces.
+    """
 
     embedding: Path | None = None
     """The embedding table. Default: the export's own."""

@@ -1,4 +1,7 @@
-"""Projections and embeddings whose weights are stored in 8 or 4 bits. kernels/quantised.py has the formats."""
+"""Projections and embeddings whose weights are stored in 8 or 4 bits. kernels/quantised.py has the formats.
+
+Norms, biases, learned positions and MLA's up-projection are not rounded.
+"""
 
 import torch
 from torch import Tensor, nn

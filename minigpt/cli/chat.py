@@ -1,4 +1,8 @@
-"""`infer.py --interactive`: read a message from each line, and answer it."""
+"""`infer.py --interactive`: read a message from each line, and answer it.
+
+Blank lines are skipped. After Ctrl-C, an answer stays in the conversation as far as it got. With no chat template, each
+line is added to the text after a line break, and a stop string stays in the context although it is not shown.
+"""
 
 import io
 import logging

@@ -71,7 +71,8 @@ class LintOptions:
 @dataclass(frozen=True)
 class RunnerOptions(LintOptions):
     compute_units: ComputeUnits = "CPU_AND_NE"
-    """The hardware that Core ML may use on a Mac. NE is the Neural Engine."""
+    """The hardware that Core ML may use on a Mac. NE is the Neural Engine, on which some models with state are
+    reported to fail; try CPU_AND_GPU then. The NumPy evaluator ignores this flag."""
     parts: PartPaths = field(default_factory=PartPaths)
 
     def runner(self) -> "Runner":

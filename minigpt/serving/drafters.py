@@ -1,4 +1,8 @@
-"""Who guesses the next tokens in speculative decoding: the text itself, a smaller model, or a smaller cache."""
+"""Who guesses the next tokens in speculative decoding: the text itself, a smaller model, or a smaller cache.
+
+A model that drafts for itself fills its small cache just as if it were decoding on it, so its acceptance rate shows how
+much that cache loses. Copying the checked keys into it might raise the rate, but we don't.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -4,6 +4,9 @@ A graph repeats the same kernels on the same addresses, and runs no Python. So a
 *static* tensors, into which each step's plan (cache/plan.py) is copied. The Triton decode kernel reads the tables and
 lengths from there, so one graph serves any lengths and any eviction. Evicting stays outside it, at the commit.
 
+A batch is padded to a power of two, and each such size has a graph. A graph is recorded again when a pool moves to
+other memory, or when the tables outgrow their width, which is also a power of two. The matrix products are PyTorch's.
+
 Shapes: L layers, N new tokens. Each token is a row of the batch, even if several belong to one sequence.
 """
 

@@ -1,6 +1,8 @@
 """`make test-device`: check minigpt on this machine's GPU or Mac, and write one report.
 
-Each step is a process of its own, so that a crash on the device can't take the report with it.
+Each step is a process of its own, so that a crash on the device can't take the report with it. A step that is
+still running after seven minutes in all is stopped, and reported as unfinished. The report has each step's result and
+output, and a list of what was skipped.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""`minigpt batch --html`: a page that plays the pool step by step. Of the layers' pools, it shows one."""
+"""`minigpt batch --html`: a page that plays the pool step by step.
+
+It shows the pool of the first layer whose cache grows with the text, with any layers that share it. A mark under the
+slider leads to each step at which a request starts, is pre-empted, resumes or finishes. The address holds the step, as
+in pool.html#step=40.
+"""
 
 from pathlib import Path
 from typing import Any
