@@ -1,6 +1,6 @@
 """The diagrams of lesson 15: pages and continuous batching."""
 
-from minigpt.course.drawing import EMPTY, KEY, LATENT, QUERY, VALUE, Diagram
+from minigpt.course.drawing import EMPTY, KEY, LATENT, NEW, PLAIN, QUERY, VALUE, Diagram
 
 
 def pool() -> Diagram:
@@ -28,4 +28,19 @@ def batching() -> Diagram:
         diagram.text(3.6, y + 1, name, align="right")
         diagram.grid(4, y, [[colours[each] for each in row] for row in rows], rows, cell=(1.6, 1), size=10)
     diagram.text(4, 0.4, "one column for each step", size=9, align="left")
+    return diagram
+
+
+def life_of_a_request() -> Diagram:
+    diagram = Diagram("A request waits, is admitted and runs. Then it ends, or is pre-empted and waits again.", 20, 5.6)
+    for x, name, colour in ((0.5, "waiting\nholds no pages", PLAIN), (8, "running\none token a step", NEW)):
+        diagram.box(x, 1.4, 4, 1.8, name, colour)
+    diagram.box(15.5, 1.4, 4, 1.8, "finished\nholds no pages", VALUE)
+    diagram.arrow((4.5, 2.3), (8, 2.3))
+    diagram.text(6.25, 1.8, "admitted", size=9)
+    diagram.arrow((12, 2.3), (15.5, 2.3))
+    diagram.text(13.75, 1.8, "last token", size=9)
+    diagram.text(10, 0.8, "takes a page whenever its last one is full", size=9)
+    diagram.arrow((10, 3.2), (2.5, 3.2), bend=-0.3)
+    diagram.text(6.25, 4.9, "pre-empted: it frees its pages, and keeps its tokens", size=9)
     return diagram
