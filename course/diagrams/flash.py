@@ -77,3 +77,27 @@ def programs_and_pointers() -> Diagram:
         diagram.text(16.7, 2.6 + row, "loaded" if key < 6 else "masked: gives 0", 9, "left")
     diagram.text(15.2, 6.9, "offset = key × D + channel", 9)
     return diagram
+
+
+def spans() -> Diagram:
+    diagram = Diagram(
+        "Two KV heads of ten slots, in spans of four, make six programs. Each reads its span once for a whole group of "
+        "query heads. The last span reaches past the cache, and a merge joins each head's parts.",
+        height=6.8,
+    )
+    for span in range(3):
+        diagram.text(6 + 4.2 * span, 0.5, f"span {span}", weight="bold")
+    for kv_head in range(2):
+        top = 1.2 + 2.4 * kv_head
+        diagram.box(0.3, top, 3, 1.4, f"query heads\n{3 * kv_head} to {3 * kv_head + 2}", QUERY, size=9)
+        diagram.arrow((3.3, top + 0.7), (4.2, top + 0.7))
+        for span in range(3):
+            slots = range(4 * span, 4 * span + 4)
+            colours = [KEY if slot < 10 else EMPTY for slot in slots]
+            labels = [slot if slot < 10 else "×" for slot in slots]
+            diagram.grid(4.2 + 4.2 * span, top + 0.25, [colours], [labels], cell=(0.9, 0.9))
+            diagram.text(6 + 4.2 * span, top + 1.6, f"program ({kv_head}, {span})", 9)
+        diagram.arrow((16.2, top + 0.7), (17.1, top + 0.7))
+        diagram.box(17.1, top, 2.6, 1.4, "merge the\nthree parts", NEW, size=9)
+    diagram.text(10, 6.2, "G = 2, GROUP = 3, S = 10, SPAN = 4. The slots marked × are masked.", 9)
+    return diagram

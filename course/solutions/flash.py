@@ -1,4 +1,4 @@
-"""Lesson 10: FlashAttention. To run the kernel on a CPU, set TRITON_INTERPRET=1 before importing this file."""
+"""Lesson 10: FlashAttention. To run the kernels on a CPU, set TRITON_INTERPRET=1 before importing this file."""
 
 from __future__ import annotations
 
@@ -92,6 +92,64 @@ def flash_kernel(
         mixed = shrink * mixed + tl.dot(weights, values)
         largest = new_largest
     tl.store(out_ptr + row_offsets, mixed / mass, mask=rows[:, None] < T)
+
+
+def decode_in_spans(query: Tensor, keys: Tensor, values: Tensor, span: int) -> Tensor:
+    """One token's (H, D) queries attend to (G, S, D) keys and values, `span` slots at a time -> (H, D)."""
+    G, _, D = keys.shape
+    groups = query.unflatten(0, (G, -1))  # (G, H/G, D)
+    parts = []
+    lses = []
+    for some_keys, some_values in zip(keys.split(span, dim=1), values.split(span, dim=1), strict=True):
+        scores = groups @ some_keys.mT / D**0.5  # (G, H/G, span)
+        parts.append(scores.softmax(dim=-1) @ some_values)
+        lses.append(scores.logsumexp(dim=-1, keepdim=True))
+    shares = torch.stack(lses).softmax(dim=0)  # (spans, G, H/G, 1)
+    return (shares * torch.stack(parts)).sum(dim=0).flatten(0, 1)
+
+
+def decode_kernel(
+    query_ptr: tl.tensor,
+    key_ptr: tl.tensor,
+    value_ptr: tl.tensor,
+    part_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    S: int,
+    H: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """One program: GROUP of the (H, D) queries attend to SPAN slots of their head's (G, S, D) keys and values.
+
+    It fills their rows of the (spans, H, D) parts, and of the (spans, H) log-sum-exps.
+    """
+    kv_head = tl.program_id(0)
+    span = tl.program_id(1)
+    rows = tl.arange(0, TILE)[:, None]
+    is_head = rows < GROUP  # the other rows only fill the tile
+    heads = kv_head * GROUP + rows  # (TILE, 1)
+    channels = tl.arange(0, D)[None, :]
+    query = tl.load(query_ptr + heads * D + channels, mask=is_head, other=0.0)
+    largest = tl.full((TILE, 1), -float("inf"), tl.float32)
+    mass = tl.zeros((TILE, 1), tl.float32)
+    mixed = tl.zeros((TILE, D), tl.float32)
+    for start in range(0, SPAN, TILE):
+        slots = span * SPAN + start + tl.arange(0, TILE)
+        offsets = (kv_head * S + slots[:, None]) * D + channels  # (TILE, D)
+        keys = tl.load(key_ptr + offsets, mask=slots[:, None] < S, other=0.0)
+        values = tl.load(value_ptr + offsets, mask=slots[:, None] < S, other=0.0)
+        scores = tl.dot(query, tl.trans(keys)) / D**0.5  # (TILE, TILE)
+        scores = tl.where(slots[None, :] < S, scores, -float("inf"))
+        new_largest = tl.maximum(largest, tl.max(scores, axis=1, keep_dims=True))
+        shrink = tl.exp(largest - new_largest)
+        weights = tl.exp(scores - new_largest)
+        mass = shrink * mass + tl.sum(weights, axis=1, keep_dims=True)
+        mixed = shrink * mixed + tl.dot(weights, values)
+        largest = new_largest
+    tl.store(part_ptr + (span * H + heads) * D + channels, mixed / mass, mask=is_head)
+    tl.store(lse_ptr + span * H + heads, largest + tl.log(mass), mask=is_head)
 
 
 def attend_padded(query: Tensor, keys: Tensor, values: Tensor, tile: int) -> Tensor:

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import inspect
+import linecache
 import os
 from importlib.util import find_spec
 
@@ -49,16 +51,30 @@ def tiles_with(mistake):
     return attend
 
 
-def reads_past_the_end(q, k, v, out, T: tl.constexpr, S: tl.constexpr, D: tl.constexpr, TILE: tl.constexpr):
-    rows = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
-    columns = tl.arange(0, 2 * TILE)[:, None]
-    channels = tl.arange(0, D)[None, :]
-    query = tl.load(q + rows * D + channels, mask=rows < T, other=0.0)
-    keys = tl.load(k + columns * D + channels, mask=columns < S, other=0.0)
-    values = tl.load(v + columns * D + channels, mask=columns < (S + TILE - 1) // TILE * TILE, other=0.0)
-    weights = tl.exp(tl.dot(query, tl.trans(keys)) / D**0.5)
-    weights = tl.where(tl.trans(columns) <= S - T + rows, weights, 0.0)
-    tl.store(out + rows * D + channels, tl.dot(weights, values) / tl.sum(weights, 1)[:, None], mask=rows < T)
+def edited(function, old, new):
+    """Our solution, with one piece of its source replaced."""
+    source = inspect.getsource(function)
+    assert source.count(old) == 1, old
+    source = source.replace(old, new)
+    name = f"<{function.__name__} with {new!r} for {old!r}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads the source
+    namespace = dict(vars(solutions))
+    exec(compile(source, name, "exec"), namespace)
+    return namespace[function.__name__]
+
+
+def with_edits(function, *edits):
+    return [(edited(function, old, new), words) for old, new, words in edits]
+
+
+def copies_the_keys(query, keys, values, span):
+    copies = [each.repeat_interleave(len(query) // len(keys), dim=0) for each in (keys, values)]
+    return solutions.decode_in_spans(query, *copies, span)
+
+
+def groups_in_turn(query, keys, values, span):
+    copies = [each.repeat(len(query) // len(keys), 1, 1) for each in (keys, values)]
+    return solutions.decode_in_spans(query, *copies, span)
 
 
 def unfinished(q, k, v, out, T, S, D, TILE):
@@ -101,15 +117,52 @@ def test_the_checks_name_each_mistake():
             (tiles_with("shrink"), "two don't"),
             (tiles_with("offset"), "S − T + i"),
         ],
-        "flash_kernel": [(reads_past_the_end, "nothing past them"), (unfinished, "fill in"), (misspelt, "tl.amax(q)")],
-        "attend_padded": [(padded_with(0.0), "too small"), (padded_with(-torch.inf), "NaN")],
+        "flash_kernel": [
+            *with_edits(
+                solutions.flash_kernel,
+                ("row_offsets, mask=rows[:, None] < T, other=0.0", "row_offsets", "reads past the end of the queries"),
+                ("key_ptr + offsets, mask=columns[:, None] < S, other=0.0", "key_ptr + offsets", "end of the keys"),
+                ("value_ptr + offsets, mask=columns[:, None] < S, other=0.0", "value_ptr + offsets", "of the values"),
+                (
+                    "value_ptr + offsets, mask=columns[:, None] < S, other=0.0",
+                    "value_ptr + offsets, columns[:, None] < S",
+                    "other=0.0",
+                ),
+                ("mass, mask=rows[:, None] < T", "mass", "writes past the end of the output"),
+                ("columns[None, :] <= S - T + rows[:, None]", "columns[None, :] < S", "causal mask"),
+            ),
+            (unfinished, "NotImplementedError"),
+            (misspelt, "tl.amax(q)"),
+        ],
+        "decode_in_spans": [
+            (groups_in_turn, "G apart"),
+            (edited(solutions.decode_in_spans, "stack(lses)", "stack(lses).mul(0)"), "plain average"),
+            (lambda q, k, v, span: solutions.decode_in_spans(q, k, v, k.size(1)), "one span at a time"),
+            (copies_the_keys, "copied the keys"),
+        ],
+        "decode_kernel": with_edits(
+            solutions.decode_kernel,
+            ("channels, mask=is_head, other=0.0", "channels", "reads past the end of the queries"),
+            ("key_ptr + offsets, mask=slots[:, None] < S, other=0.0", "key_ptr + offsets", "end of the keys"),
+            ("mass, mask=is_head", "mass", "writes past the end of the parts"),
+            ("(kv_head * S + slots[:, None])", "slots[:, None]", "each head's keys"),
+            ("largest + tl.log(mass)", "tl.log(mass)", "largest + log(mass)"),
+            ("span * SPAN + start", "start", "which slots each span reads"),
+            ("slots[None, :] < S", "slots[None, :] >= 0", "slots past S get weight"),
+        ),
+        "attend_padded": [
+            (padded_with(0.0), "too small"),
+            (padded_with(-torch.inf), "NaN"),
+            (edited(solutions.attend_padded, "-S % tile", "0"), "Keep the padding"),
+        ],
     }
     assert_checks_teach("flash", wrong_answers)
 
 
-def test_without_triton_the_kernels_check_says_so(monkeypatch):
+@pytest.mark.parametrize("name", ["flash_kernel", "decode_kernel"])
+def test_without_triton_a_kernels_check_says_so(name, monkeypatch):
     monkeypatch.setattr(check, "find_spec", lambda name: None)
-    result = check.flash_kernel.judge(solutions.flash_kernel)
+    result = getattr(check, name).judge(getattr(solutions, name))
     assert not result and "without Triton" in result.message
 
 
