@@ -8,6 +8,10 @@ strength β. That correction is the *delta rule*. Finally, the token reads the s
 
 Decoding runs this recurrence. Training and prefill run the chunked form, which gives the same result with a few
 matrix products for each chunk of tokens. There is no RoPE: the recurrence itself knows the order of the tokens.
+
+Both forms are plain PyTorch under every backend, and `--check` compares them. A sequence holds H × Dk × Dv numbers in
+each such layer, in at least 32 bits, and the projections of its last three tokens, for a short convolution. By default
+the layer has the same heads as the attention layers.
 """
 
 import math

@@ -22,7 +22,20 @@ TOKENS = 4  # of the pass that measures it
 
 
 class Attention(GroupedAttention, own_attention.Attention):
-    """Subclass this, and override `forward`. It starts as grouped.py, whose projections you may use or replace."""
+    """Subclass this, and override `forward`. It starts as grouped.py, whose projections you may use or replace.
+
+    You inherit `qkv_proj`, which gives the queries, keys and values as (B, T, heads × D) each, and `o_proj`, `n_heads`,
+    `n_kv_heads`, `scale`, `config` and `layer`. Replace or `del` any of them in `__init__`, and add ordinary modules.
+    The model initialises every matrix itself, and leaves other parameters as you made them.
+
+    Keys and values may have any widths, and the same number of heads, which divides `n_heads`. The cache's size is
+    measured on a few tokens, so it needs no formula. To store a latent as mla.py does, leave `value` out of the `KV`,
+    and pass `expand=`, a function from what is stored to keys and values. Quest and Radar then need an absorbed form
+    for when `cache.decoding` is true.
+
+    In Python, give the class or its address as `Config(attention=...)`. An option named like one of a command's own
+    flags becomes `--attention-NAME`. `--fast` runs the class as ordinary PyTorch between the fast products.
+    """
 
     def __init__(self, config: Config, layer: LayerConfig) -> None:
         super().__init__(config, layer)

@@ -3,6 +3,8 @@
 GQA shares keys and values among the heads of one layer. Here whole layers share them: a *reader* computes only
 queries, and attends over the keys and values of an earlier layer, their *owner*. So a reader stores nothing,
 and gives its cache None in place of new keys and values.
+
+Under MLA, a reader has its own up-projection for the owner's latents. A DeltaNet layer is never a reader.
 """
 
 from torch import Tensor, nn

@@ -7,6 +7,10 @@ global    The heads of all layers compete. Only KVzip can do this, as it scores 
 
 In each case, `budget` is the mean for a head. As in those papers' code, the protected tokens are set aside first, and
 the pyramid and the adaptive floor apply to the rest of the budget.
+
+If that rest is M, the pyramid falls linearly from 2M − M/20 to M/20, or more gently if the first layer would get more
+than the text has. An adaptive head keeps its best M/5. Every head keeps at least one scored token. Where the last
+layer's budget would be small, kvpress goes back to equal budgets, and we don't.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,9 @@
 
 A slow form states its method as the paper does, with loops and masks. It shares no code with the fast one, so
 `--check` can compare the two. minigpt/lab/ runs them.
+
+A policy with no slow form of its own has its choices replayed as a mask. If its `attend` hides tokens, that checks only
+the last query of each chunk.
 """
 
 import math

@@ -26,6 +26,14 @@ class Policy:
     """Subclass this as a dataclass, and override a method or two. Its fields become command-line flags.
 
     A policy holds only settings, because all layers and forks share it. What it must remember goes in `step.state`.
+
+    Forking and saving work if its fields and state hold only tensors, numbers, strings, lists, tuples, sets and dicts.
+    To load such a cache, define or import the class first. Rewinding works if the policy is `chunk_invariant`, has no
+    state, and has evicted nothing since.
+
+    `for_layer` is asked only about the layers that grow. If every layer has a sliding window, the cache drops the
+    tokens before `step.first_visible` whatever `keep` says, unless the policy has its own `attend`. A sweep shares one
+    prefill among the policies that set `prefills_densely`.
     """
 
     chunk_invariant: ClassVar[bool] = False  # a promise that logits don't depend on how tokens are split into calls

@@ -25,6 +25,16 @@ class Scored(Policy):
     """Keep the `budget` tokens with the highest scores. Subclass this, and write `score`.
 
     The prompt is always read in full. The first eviction comes at its end.
+
+    The query heads that share a KV head average their scores, so that GQA keeps its saving. A tie goes to the earlier
+    token, and the scores of empty slots are ignored. To change a default, declare its field again.
+
+    Three class attributes make a scorer faster. With `scores_row_by_row = True`, `--fast` scores the layers and
+    requests of equal length in one call, as the rows of one batch, except under `pyramid` or while `every` collects
+    queries. `score` must then treat each row alone and write no slot; it may use `step.slot_state`. With
+    `between_evictions = "skip"`, the queries are not kept under `every`, which suits a score that needs only the latest
+    one. With `scores_by_attention = True`, the CPU's kernel hands over the weights that `step.attention_received()` and
+    `step.latest_weights()` would compute again.
     """
 
     budget: int = 256  # tokens kept by a head, including the sinks and the recent ones

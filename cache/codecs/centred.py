@@ -6,7 +6,7 @@ and the grid has to span only the difference from the mean. Unlike KIVI's grids,
 sequence, so from then on evicting a token frees all of its bytes.
 
 The very first token is an attention sink. It is unlike all others and gets much of the attention, so it is left out
-of the mean and is kept in float16.
+of the mean and is kept in float16. That token, the means and the scales take as much as three tokens in float16.
 """
 
 from dataclasses import dataclass

@@ -11,6 +11,9 @@ class Codec:
     """Subclass this, write `encode` and `decode`, and pass an instance to `model.new_cache(kv_codec=...)`.
 
     A codec holds only settings. It encodes each vector on its own, so that any token can be evicted or read alone.
+
+    It sees keys after RoPE, and treats keys and values alike. If it is a dataclass with a field named `bits`,
+    `--kv-bits` sets that. A codec whose tokens share something needs a subclass of the store, as kivi.py shows.
     """
 
     def encode(self, x: Tensor) -> Sequence[Tensor]:

@@ -5,6 +5,10 @@ each channel need not. Values have no such channels, so they are rounded token b
 
 A group's keys can be rounded only once the group is complete, and stay exact until then. Its grids are freed only
 when all of its tokens have been evicted. MLA's latent and the shared rotary key are treated as keys.
+
+Groups of 32 and an exact tail of 32 are the settings of the authors' example. They round all the waiting keys once the
+tail is full, so between 0 and 31 keys are exact. We keep an exact copy of the whole tail beside its codes, and give
+keys and values the same number of bits. When a policy writes a key, the others of its group are rounded again.
 """
 
 from dataclasses import dataclass

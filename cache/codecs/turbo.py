@@ -4,6 +4,9 @@ A random rotation spreads a few large channels over all the others. Afterwards, 
 nearly Gaussian with variance 1/D, whatever the vector was. So no grid needs storing: only the vector's norm, and
 each channel's nearest level in the codebook that is best for a Gaussian. We leave out the paper's optional further
 bit per channel, which makes products unbiased.
+
+Every channel has the same number of bits, so that the codec shows what the rotation alone does. The paper's 2.5 and 3.5
+bits come from rounding the outlier channels apart, with more bits. For such keys, use centred.py.
 """
 
 import math

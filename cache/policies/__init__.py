@@ -1,4 +1,8 @@
-"""The cache methods, one in each file. A method's file is imported when it is first needed."""
+"""The cache methods, one in each file. A method's file is imported when it is first needed.
+
+To add one under a short name, put its file here and add it to the table below. Each of its fields that has a docstring
+becomes a flag.
+"""
 
 from typing import Literal
 

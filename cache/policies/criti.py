@@ -6,6 +6,10 @@ is left to the policy that this one wraps. The choice uses all of a segment's qu
 segment: judge the method on the tokens after the prompt.
 
 We follow the authors' code, but limit the budget to the blocks that exist, and rank in log space.
+
+With no options, the settings are the authors' defaults. They keep segments of 512, blocks of 32 and a dense first 4,096
+tokens under any budget. If a budget is given, ours follow it, so that the method acts on short prompts. The paper is
+"CritiPrefill: A Segment-wise Criticality-based Approach for Prefilling Acceleration in LLMs".
 """
 
 import math

@@ -10,6 +10,9 @@ weights, and the latest tokens would lose their lead. So unlike kvpress, we prot
 
 The sinks' queries are unlike the rest, so they are left out. Absorbed MLA decodes with other queries than it
 prefills with, so there the statistics start again after the prompt, and the latent stands for the value.
+
+Without the protected latest tokens, the method does worse than random eviction on SmolLM2. When it goes on evicting, it
+does so after every token, with the statistics of all the queries so far.
 """
 
 from dataclasses import dataclass, field

@@ -2,6 +2,9 @@
 
 An old token has had more queries to collect from, so the sum favours it. Half the budget therefore goes to the
 latest tokens. The query heads that share a KV head average their attention.
+
+We follow the paper, "H2O: Heavy-Hitter Oracle for Efficient Generative Inference of Large Language Models". kvpress's
+ObservedAttentionPress divides by the number of queries, and protects nothing.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,8 @@
 
 Keys that are unlike the others tend to get the most attention. The method needs no query, and no attention weights.
 The paper also evicts after each block of a long prompt. We read the whole prompt first, as for every scorer.
+
+The paper is "KeyDiff: Key Similarity-Based KV Cache Eviction".
 """
 
 from dataclasses import dataclass

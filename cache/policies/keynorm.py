@@ -2,6 +2,9 @@
 
 In trained models, those tend to get the most attention. The method needs no query, and no attention weights.
 Under MLA we measure what is stored, which is the latent together with the rotary key.
+
+The paper is "A Simple and Effective L2 Norm-Based Strategy for KV Cache Compression". We go on evicting while decoding,
+where kvpress evicts once.
 """
 
 from dataclasses import dataclass

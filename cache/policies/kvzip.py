@@ -6,6 +6,10 @@ have not been asked yet. The replay costs more than the prefill did, and its own
 
 The paper puts a request to repeat before the replay. We don't, so that no tokenizer is needed. We also take the
 weights over everything stored, where the paper takes them over one piece of the context at a time.
+
+The authors' pieces have 2,000 tokens, and ours 2,048, or fewer near the context's end. They keep the system prompt
+outside the budget, and we keep 4 sinks inside it. The query heads that share a KV head take their highest score. The
+paper is "KVzip: Query-Agnostic KV Cache Compression with Context Reconstruction".
 """
 
 from collections.abc import Callable, Sequence

@@ -5,6 +5,11 @@ can give a larger q·k than Σ max(q × minimum, q × maximum), so each query he
 bounds. The latest page, which holds the query's own token, is always read. As in the authors' code, the prompt and
 the first layers are read in full. The authors feed a question token by token, so here each query of a later chunk
 picks its own pages, as if it had come alone.
+
+The latest page counts towards the budget, while the authors read at least three pages under any budget. Below a budget
+of 64 our pages shrink to a quarter of it, which loses much less than pages of 16 do. A model with under eight layers
+has fewer than their two dense ones. In Python, `dense_chunks=True` reads a later chunk in full. The paper is "Quest:
+Query-Aware Sparsity for Efficient Long-Context LLM Inference".
 """
 
 from dataclasses import dataclass

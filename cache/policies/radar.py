@@ -5,7 +5,14 @@ segments of equal size, and each query head reads only its best segments, and th
 
 Random features φ give φ(q)·φ(k) ≈ exp(q·k × scale). So the sum of φ(k) over a segment is a summary of it: one
 product with φ(q) estimates the segment's whole share of the softmax. Radar saves reads, and its summaries cost
-memory. We follow the authors' code, but scale each summary, so that small shares don't round to zero.
+memory. We follow the authors' code, but scale each summary, so that small shares don't round to zero; they add
+1e-18 to each feature instead.
+
+Our defaults are those of the authors' LongBench script: 1 sink, 32 recent tokens and an aspect ratio of 4, where their
+library has 1,024 recent tokens and a ratio of 2. `budget` counts every token that is read, so a small one shrinks the
+recent tokens and the segments; `target_tokens` and `top_blocks` count as theirs do. We read a later chunk of several
+tokens in full, where their code shows it only the sinks and the recent tokens. The paper is "Radar: Fast Long-Context
+Decoding for Any Transformer".
 """
 
 import math

@@ -6,6 +6,8 @@ key's mean cosine similarity to the other keys. The latest tokens themselves are
 
 We follow the paper's equations 1 to 7, with the threshold, the β of 1 and the pooling width of its authors' code.
 Each KV head chooses for itself, and a prompt that is over the budget is compressed too.
+
+The paper is "R-KV: Redundancy-aware KV Cache Compression for Reasoning Models".
 """
 
 from dataclasses import dataclass

@@ -3,6 +3,9 @@
 A token's votes are the attention that it gets from those queries. The paper's code chooses for each query head,
 and so copies the keys and values for each. We average the votes of a KV head's query heads, as kvpress does, so
 that GQA keeps its saving. Where all heads share a field, as in MLA, they share one choice.
+
+The paper is "SnapKV: LLM Knows What You are Looking for Before Generation". Our defaults are its own: 32 voters, and
+max pooling over 7 tokens.
 """
 
 from dataclasses import dataclass, field

@@ -7,6 +7,8 @@ distance grows longer than those that the model was trained on.
 The paper rotates every key again at every step. But RoPE sees only distances, and renumbering changes only the
 distance to the sinks. So we leave the keys alone, and read the sinks with a query whose position stops at `budget`.
 We also apply the window to each query of a chunk, so that results don't depend on the chunk size.
+
+The paper is "Efficient Streaming Language Models with Attention Sinks".
 """
 
 from dataclasses import dataclass, field

@@ -2,6 +2,9 @@
 
 All the heads of a layer average their attention, so they keep the same tokens. As in kvpress, the latest token
 always stays.
+
+The paper, "Transformers are Multi-State RNNs", also evicts inside the prompt, which we read in full. We go on evicting
+while decoding, where kvpress evicts once.
 """
 
 from dataclasses import dataclass

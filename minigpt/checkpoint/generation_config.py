@@ -1,4 +1,8 @@
-"""generation_config.json, in which a model's makers say how to sample from it."""
+"""generation_config.json, in which a model's makers say how to sample from it.
+
+`--model-sampling` applies its temperature, top-k, top-p, min-p and repetition penalty. Without `do_sample`, decoding is
+greedy. An export keeps the settings that we don't implement too, and transformers applies them all.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path

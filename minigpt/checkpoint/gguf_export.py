@@ -1,4 +1,8 @@
-"""Export a Llama-shaped model as a GGUF file, which llama.cpp runs."""
+"""Export a Llama-shaped model as a GGUF file, which llama.cpp runs.
+
+In 8 or 4 bits, a matrix whose rows are not a multiple of 32 long stays in F16, and the command names it. Rows that only
+pad the embedding are left out, so that they are never sampled.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence

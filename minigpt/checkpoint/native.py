@@ -1,4 +1,7 @@
-"""minigpt's own checkpoint: a folder with config.json, model.safetensors and tokenizer.json."""
+"""minigpt's own checkpoint: a folder with config.json, model.safetensors and tokenizer.json.
+
+config.json has the fields for layer patterns, sharing, experts and the details of some families only if they are used.
+"""
 
 import itertools
 import logging

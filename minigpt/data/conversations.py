@@ -6,7 +6,12 @@ means that they count towards the loss. The model thus learns to answer, and not
     tokens   <user> Hi <end> <assistant> Hello <end> <padding>
     scored   no     no no    no          yes   yes   no
 
-A prompt with its completion is the same thing without a template: only the completion is scored.
+A prompt with its completion is the same thing without a template: only the completion is scored. Its two texts
+are joined as they are, with no space.
+
+A conversation is learnt whole, unless the context or --seq-len cuts off its end. A start or end token that a message
+already holds occurs only once. If the template ends an answer with a token that is not the model's end token, the saved
+model stops at both. `minigpt eval perplexity` uses the template too, but scores every token.
 """
 
 import hashlib

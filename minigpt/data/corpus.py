@@ -1,4 +1,8 @@
-"""A corpus as token ids. The text is tokenised once, piece by piece, into files that later runs memory-map."""
+"""A corpus as token ids. The text is tokenised once, piece by piece, into files that later runs memory-map.
+
+A file is reused if the text and the tokenizer are the same. It is first checked against its SHA-256 hash, and is made
+again if it is damaged.
+"""
 
 import hashlib
 import itertools

@@ -1,6 +1,11 @@
 """A record's conversation, from the spellings of the common chat formats into the one that chat templates expect.
 
 What a record says about what is to be learnt is honoured, or else the record is refused. It is never passed over.
+
+A record's `tools`, `documents` and `chat_template_kwargs` go to the template, with a warning if it has no use for them.
+Its `system` becomes the first message, unless that is a system message already. An assistant's `tool_calls` are scored
+with its turn, whose `content` may then be null. A turn with a `weight` of 0 is read but not scored, as is one with
+`train`, `training` or `loss` false, or `masked` true. Roles such as `gpt` or `human` are read as the usual ones.
 """
 
 import json

@@ -1,4 +1,13 @@
-"""Files of records: JSON Lines, JSON arrays, CSV and Parquet. Each record holds a document or a conversation."""
+"""Files of records: JSON Lines, JSON arrays, CSV and Parquet. Each record holds a document or a conversation.
+
+JSON records are objects at the top level of the file, one on each line or all in one array. A record with both `text`
+and `messages` is read as text, unless --text-field says otherwise. `messages` may also be a string of JSON, as it must
+be in a table. The same records give the same corpus in every format.
+
+A table's cells are separated by commas, semicolons, tabs or |, and lines above its header are ignored. In a .tsv file
+with several columns, quotation marks are ordinary text if every line has as many tabs as the header and some cell
+breaks CSV's rules for quoting.
+"""
 
 import csv
 import itertools

@@ -1,4 +1,8 @@
-"""Where training text comes from: files, Python's own reference text, or Tiny Shakespeare."""
+"""Where training text comes from: files, Python's own reference text, or Tiny Shakespeare.
+
+PDF, RTF, Word and similar formats are refused by name. A run's own files never count as data, even if --data and --out
+are the same folder, and the files of --val-data are left out of --data.
+"""
 
 import hashlib
 import http.client

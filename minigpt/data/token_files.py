@@ -2,6 +2,9 @@
 
 nanoGPT's files are nothing but ids. Those of llm.c and modded-nanogpt begin with a header of 256 int32 numbers, of
 which the first three are a magic number, a version and the number of ids. Neither kind names its tokenizer.
+
+Ids are uint16, or uint32 above 65,536 tokens. Such files are skipped inside folders, and their bits per byte are
+estimated from the first million validation tokens.
 """
 
 import hashlib

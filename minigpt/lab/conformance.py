@@ -1,4 +1,12 @@
-"""`minigpt.check_cache`: tests what every cache must get right, whichever tokens it chooses to evict."""
+"""`minigpt.check_cache`: tests what every cache must get right, whichever tokens it chooses to evict.
+
+Its byte count is true, two runs agree, no token sees the future, and each row of a batch gets what it gets alone. Its
+logits equal the uncached pass while nothing has been dropped, and later tokens read what a policy wrote. If the policy
+sets `chunk_invariant`, the chunk size changes nothing.
+
+`minigpt.check_attention` also tests that every weight gets a gradient, that the weights alone restore the model, and
+that every cache method equals its slow form.
+"""
 
 import copy
 import logging
@@ -205,7 +213,7 @@ class _Trial:
     def feed(self, ids: Tensor, chunks: Sequence[int], cache: Cache | None = None) -> Tensor:
         is_audited = cache is not None
         cache = cache or self.new_cache()
-        before = _held_bytes(cache.policies)
+        before = held_bytes(cache.policies)
         parts = []
         for part in ids.split(list(chunks), dim=1):
             parts.append(self.model(part, cache))
@@ -223,11 +231,11 @@ class _Trial:
 
     def check_bytes(self, cache: Cache, policy_bytes: int) -> None:
         """Find every tensor that the cache can reach, without asking it."""
-        if _held_bytes(cache.policies) != policy_bytes:
+        if held_bytes(cache.policies) != policy_bytes:
             self.fail("bytes", cache.seen - 1, "the policy object holds tensors uncounted; keep them in step.state")
         held = 0
         for sequence in cache.sequences:
-            held += _held_bytes([sequence.states, [layer.policy_state for layer in sequence.layers.values()]])
+            held += held_bytes([sequence.states, [layer.policy_state for layer in sequence.layers.values()]])
             held += sum(map(_bytes_in_use, sequence.stores.values()))
         if held != cache.nbytes:
             self.fail("bytes", cache.seen - 1, f"it reports {cache.nbytes:,} bytes and holds {held:,}; clone any view")
@@ -246,10 +254,10 @@ class _Trial:
 
 def _bytes_in_use(store: Any) -> int:
     in_pool = sum(field[:, :, : store.lengths.sum()].nbytes for field in store.pool.buffers.kv.fields)
-    return in_pool + _held_bytes([getattr(store, name, None) for name in ("exact", "profile", "grids")])
+    return in_pool + held_bytes([getattr(store, name, None) for name in ("exact", "profile", "grids")])
 
 
-def _held_bytes(root: object) -> int:
+def held_bytes(root: object) -> int:
     """The memory behind every tensor that `root` refers to. A view holds on to the whole of its tensor."""
     storages = [tensor.untyped_storage() for tensor in _tensors(root, set())]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

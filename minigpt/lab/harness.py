@@ -1,6 +1,11 @@
 """A model and a cache, as EleutherAI's lm-evaluation-harness takes them.
 
 Texts are tokenised and cut as the harness's own `hf` model does it, so the full cache gives that model's scores.
+We have tested that only with local task files, on distilgpt2, for all three request types. No chat template is applied.
+
+The context, including its question, is compressed before its last token is fed, so every scored token depends on the
+compressed cache. A rolling perplexity has almost no context, so give `every` to a method that evicts only after the
+prompt.
 """
 
 import logging

@@ -1,4 +1,11 @@
-"""95% confidence intervals for a mean over samples, and for the difference of two methods on the same samples."""
+"""95% confidence intervals for a mean over samples, and for the difference of two methods on the same samples.
+
+Answers get Wilson's interval, and the other tasks Student's t over passages, widened where they are skewed. With a
+single passage the interval is over tokens, and is too narrow.
+
+The paired interval is cautious for answers, especially under F1, and too narrow when a few passages dominate a KL. For
+perplexity it is the interval of the two methods' ratio, so trust its sign more than its ends.
+"""
 
 import math
 from collections.abc import Sequence

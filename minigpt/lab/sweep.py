@@ -49,7 +49,7 @@ def sweep(
     metric: Literal["contains", "f1"] = "contains",
     max_new_tokens: int = ANSWER_TOKENS,
 ) -> SweepResult:
-    """Compare `caches` with the full cache and with random eviction. docs/sweep.md describes the tasks.
+    """Compare `caches` with the full cache and with random eviction. docs/extending.md describes the tasks.
 
     A cache is a name, such as "snapkv,allocation=adaptive", or an instance of a policy or a codec. A budget below 1
     is a share of the context. `question` says whether it comes after the context is compressed, or before.

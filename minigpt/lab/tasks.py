@@ -2,6 +2,18 @@
 
 The needle tasks follow RULER (Hsieh et al., 2024). A *needle* is a sentence that ties a key of two words to a value
 of seven digits, and it is hidden in a passage of running text.
+
+The wording is our own. A chat model gets a question in its chat template, with the opening words of the answer already
+written. If the question comes after compression, its tokens come on top of the budget, unless the method goes on
+evicting. Its last token is fed alone, so that the method decodes every token of the answer.
+
+Passages come from the first four million characters of the text. `decode` feeds a whole passage token by token after a
+prompt of 16, so it is the slowest task. Its budgets are shares of the whole passage, and every scored method runs with
+`every` at an eighth of its budget, unless `evict` or `every` is set. Bytes are measured at the first scored step, or at
+their peak under `decode` or `every`.
+
+A record of a file may have a single "answer", LongBench's "input" for its question, and its own "max_new_tokens" and
+"metric". It is never cut to --length, but loses its middle if it exceeds the model's context.
 """
 
 import logging

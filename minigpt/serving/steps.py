@@ -14,7 +14,11 @@ from minigpt.serving.transcript import Transcript
 
 @dataclass(frozen=True)
 class GenerationStep:
-    """A new token, and the cache's state after the forward pass that produced it."""
+    """A new token, and the cache's state after the forward pass that produced it.
+
+    `values_per_token` counts a local layer, although that soon drops the token. `tokens_stored` and `tokens_read` are
+    means over the heads of the layers that store or read tokens, and count landmarks as tokens.
+    """
 
     token: int
     position: int

@@ -1,4 +1,9 @@
-"""Training a mixture of experts: the routers' balancing losses are added to the loss of each batch."""
+"""Training a mixture of experts: the routers' balancing losses are added to the loss of each batch.
+
+That loss (Fedus et al., 2022) is smallest when the experts get equal shares of a batch, and no token is ever dropped.
+The reported loss does not include it. Under torchrun each process balances its own share of the batch, so the weights
+differ slightly from those of a single process. DeepSeek-V3's routing bias is loaded, but is not trained.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

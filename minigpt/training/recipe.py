@@ -182,6 +182,7 @@ PRESETS: dict[str, tuple[Shape, Recipe]] = {
     "small": (Shape(d_model=512, n_heads=16, n_layers=8, max_seq_len=1024), Recipe(vocab_size=10_000, steps=2000)),
     "nanogpt-cpu": (Shape(max_seq_len=64, position="learned", style="gpt", bias=False, tie_embeddings=True), NANOGPT),
     # GPT-2 with 124 million parameters, and nanoGPT's recipe for it: a step is 480 sequences, or half a million tokens.
+    # Unlike nanoGPT, it keeps GPT-2's biases and does not pad the vocabulary. Its 40 batches of 12 suit one device.
     "gpt2": (
         Shape(
             d_model=768,

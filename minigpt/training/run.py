@@ -1,4 +1,8 @@
-"""A training run: it starts or resumes in a folder, saves checkpoints as it trains, and stops cleanly."""
+"""A training run: it starts or resumes in a folder, saves checkpoints as it trains, and stops cleanly.
+
+A run that stopped before its first checkpoint starts again when it is resumed. A run does not remember --compile or
+--tensorboard. No TensorBoard event file is ever deleted; TensorBoard hides the steps that are logged again.
+"""
 
 import logging
 import math

@@ -1,4 +1,9 @@
-"""The parts of a training step: its batches, the backward pass and the update. The loop itself is in train.py."""
+"""The parts of a training step: its batches, the backward pass and the update. The loop itself is in train.py.
+
+With accumulation, every scored token of a step counts equally. Under --compile the forward pass is one graph, unless
+the model has experts or landmarks, whose shapes are computed from tensors. Without dropout, its losses match the plain
+ones to rounding.
+"""
 
 import itertools
 import math

@@ -1,4 +1,7 @@
-"""Small trained models that ship with the package. Each is an ordinary checkpoint, with a card of its figures."""
+"""Small trained models that ship with the package. Each is an ordinary checkpoint, with a card of its figures.
+
+Their weights are stored in 16 bits. To ship a retrained model, copy its folder over the one in models/.
+"""
 
 from pathlib import Path
 

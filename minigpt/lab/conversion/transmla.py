@@ -14,6 +14,9 @@ left of a key its average rotation, and not none. In step 3, we weigh each direc
 output, where the paper only scales keys and values to the same size.
 
 All the work is on weights, in float64. A bias is one more column, which multiplies an input that is always 1.
+
+The widest latent is exact for MQA, for learned positions, and where the heads' keys are proportional at each frequency.
+Queries and keys become twice as wide.
 """
 
 from collections.abc import Iterable

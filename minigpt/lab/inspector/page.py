@@ -1,4 +1,22 @@
-"""`minigpt.inspect`: traces as one self-contained page, for a browser or a notebook."""
+"""`minigpt.inspect`: traces as one self-contained page, for a browser or a notebook.
+
+A step produces one token, and step 1 is the prefill. Each shows which tokens the newest token read, and which the cache
+kept afterwards, so a token can be read and evicted in the same step. Two runs are shown at the same positions, even
+where their texts have gone different ways.
+
+The map has a square for every head of every layer that attends. Query heads that share a KV head keep the same tokens,
+but attend to them differently. A layer that reads another's keys keeps nothing, and shows what that other layer kept.
+In the text, evicted tokens are struck out, those that only some heads evicted have a dotted line, and those that were
+read are underlined. A character of several tokens is drawn whole. A click on the timeline goes to that step and token.
+The likeliest next tokens are listed beside their probabilities under a full cache that was given the same tokens. The
+size chart shows a policy's own tensors and DeltaNet's states apart from the keys and values.
+
+In the address, `layer` is the model's own number, and `token` counts positions from 0; a landmark has none. Inside a
+notebook the page has no address, so save it to link to it.
+
+A long run leaves out its faintest weights first, and then some of its steps. What was kept and read in the remaining
+steps is exact, and so is the step of every eviction. The text and the evictions are never cut.
+"""
 
 import html
 from collections.abc import Sequence
