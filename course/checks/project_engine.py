@@ -207,7 +207,7 @@ class _Machine:
 
 def _counting(weight: Tensor, passes: list[int]) -> Tensor:
     """The same (outputs, inputs) matrix. Whenever it, or a view of it, multiplies some rows, their number is noted."""
-    products = ("matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "linear", "einsum", "tensordot")
+    products = ("matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "linear", "einsum", "inner", "tensordot")
 
     class Counting(Tensor):
         @classmethod

@@ -197,7 +197,7 @@ def test_a_wrapper_around_the_engine_of_the_package_fails(tmp_path):
     changes = {
         "import math": "import math\nimport minigpt",
         "self.model = model": "self.inner = minigpt.Engine(model.package, keys.size(2), keys.size(3))",
-        "self.waiting.append(Request(list(prompt), choose))": "self.inner.add(prompt)",
+        "self.waiting.append(Request(list(prompt), choose))": "self.inner.add(prompt, 4)",
         "work = self._schedule()": "return self.inner.step()",
     }
     result = first_failure(changed_reference(tmp_path, changes))
