@@ -1,9 +1,11 @@
 """The checks of lesson 12: invent a scorer, and rank it."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minigpt.cache.scored import Scored
@@ -11,6 +13,9 @@ from minigpt.cache.step import Step
 from minigpt.course.exercises import Exercise, Hint
 from minigpt.course.hints import expect, expect_close, is_close
 from minigpt.lab.conformance import CacheCheckError, check_cache, sharp_model
+from minigpt.serving.generation import prefill
+
+MAY_CALL = ("model.py", "serving/generation.py", "kernels/inputs.py", "attention/rope.py")
 
 
 @Exercise
@@ -76,13 +81,44 @@ def my_score(answer: Callable[..., Any]) -> None:
 
 
 @Exercise
+def continuation_loss(answer: Callable[..., Any]) -> None:
+    model = sharp_model("gqa", 48, n_layers=1)
+    passage = random.choices(range(64), k=20)
+    following = random.choices(range(64), k=8)
+    targets = torch.tensor(following)
+
+    cache = model.new_cache("keynorm", budget=4, evict="once")
+    from_the_prefill = prefill(model, passage, cache)
+    logits = torch.cat([from_the_prefill[None], model(targets[None], cache)[0]])  # row i predicts following[i]
+    uncompressed = model(torch.tensor([passage + following]))[0, len(passage) : -1]
+    expected = F.cross_entropy(logits[1:-1], targets[1:])
+    mistakes = {
+        "that is the full cache's loss. Prefill the passage alone, so that it is compressed before the rest comes.": (
+            F.cross_entropy(uncompressed, targets[1:])
+        ),
+        "leave out following[0]. The prefill predicts it before anything is evicted.": (
+            F.cross_entropy(logits[:-1], targets)
+        ),
+        "each token is scored by its own logits. Those predict the next token, so shift the targets by one.": (
+            F.cross_entropy(logits[1:-1], targets[:-1])
+        ),
+        "that is the sum of the losses. Take their mean.": expected * 7,
+    }
+    result = answer(model, model.new_cache("keynorm", budget=4, evict="once"), list(passage), list(following))
+    expect(isinstance(result, float | Tensor), "return the loss as a number.")
+    otherwise = "feed following[:-1] after the prefill, and take the cross-entropy with following[1:]."
+    expect_close(torch.as_tensor(result, dtype=torch.float64), expected, otherwise, mistakes, 1e-6)
+
+
+@Exercise
 def paired_interval(answer: Callable[..., Any]) -> None:
     second = 3 + torch.randn(9)
     first = second + 0.4 + 0.2 * torch.randn(9)
+    t = random.uniform(2.2, 2.8)
     differences = (first - second).tolist()
     mean = sum(differences) / 9
     deviation = (sum((each - mean) ** 2 for each in differences) / 8) ** 0.5
-    ends = torch.tensor([-2.0, 2.0])
+    ends = torch.tensor([-t, t])
     mistakes = {
         "you used each method's own spread. Subtract first, and take the spread of the differences.": (
             mean + ends * (first.var() + second.var()).sqrt() / 3
@@ -91,9 +127,35 @@ def paired_interval(answer: Callable[..., Any]) -> None:
         "you divided by n. Divide by its square root.": mean + ends * deviation / 9,
         "the differences are the wrong way round. Take first - second.": -mean + ends * deviation / 3,
     }
-    result = answer(first, second)
+    result = answer(first, second, t)
     result = torch.tensor([float(each) for each in result]) if isinstance(result, tuple | list) else result
-    expect_close(result, mean + ends * deviation / 3, "give the mean difference, minus and plus 2 s / √n.", mistakes)
+    expect_close(result, mean + ends * deviation / 3, "give the mean difference, minus and plus t s / √n.", mistakes)
+
+
+@Exercise
+def paired_test(answer: Callable[..., Any]) -> None:
+    # Whole numbers, and eight of them, so that every mean is exact and a tie is a tie.
+    second = torch.randint(100, 900, (8,)).float()
+    differences = [*random.choices(range(20, 60), k=6), *random.choices(range(-40, -20), k=2)]
+    first = second + torch.tensor(differences)
+    sums = [0]
+    for difference in differences:
+        sums = [total + sign * difference for total in sums for sign in (1, -1)]
+    distances = torch.tensor(sums).abs()
+    expected = (distances >= sum(differences)).float().mean()
+    mistakes = {
+        "you counted one direction only. Either method might have won, so compare absolute values.": expected / 2,
+        "a pattern that is exactly as far from 0 counts too, as the observed one is. Use >=.": (
+            (distances > sum(differences)).float().mean()
+        ),
+        "that is the number of patterns. Divide by all 2**n.": expected * 256,
+    }
+    result = answer(first.clone(), second.clone())
+    expect(isinstance(result, int | float | Tensor), "return the p-value as a number.")
+    otherwise = "flip the signs of first - second in all 2**n ways, and compare each |mean| with the observed one."
+    expect_close(torch.as_tensor(result), expected, otherwise, mistakes)
+    swapped = "swapping the two methods changed the p-value. Take the absolute value of the observed mean too."
+    expect_close(torch.as_tensor(answer(second.clone(), first.clone())), expected, swapped)
 
 
 @Exercise

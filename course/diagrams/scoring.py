@@ -1,5 +1,7 @@
 """The diagrams of lesson 12: invent a scorer, and rank it."""
 
+import itertools
+
 from minigpt.course.drawing import KEY, NEW, PLAIN, QUERY, VALUE, WASTED, Diagram
 
 
@@ -36,4 +38,26 @@ def protocol() -> Diagram:
         diagram.box(12.5, y, 3, 1, "question", QUERY)
         diagram.arrow((15.5, y + 0.5), (16.7, y + 0.5))
         diagram.box(16.7, y, 2.6, 1, "answer", PLAIN)
+    return diagram
+
+
+def sign_flips() -> Diagram:
+    diagram = Diagram(
+        "Three differences have eight patterns of signs. Two of them have a mean as far from 0 as the observed one, "
+        "so the p-value is a quarter.",
+        height=6.6,
+    )
+    differences = (0.1, 0.2, 0.6)
+    for row in range(3):
+        diagram.text(3.4, 1.5 + 0.9 * row, f"passage {row + 1}", align="right")
+    diagram.text(3.4, 4.6, "mean", align="right", weight="bold")
+    diagram.text(4.7, 0.6, "observed", size=9, weight="bold")
+    for column, signs in enumerate(itertools.product((1, -1), repeat=3)):
+        flipped = [sign * difference for sign, difference in zip(signs, differences, strict=True)]
+        colours = [[PLAIN if sign > 0 else WASTED] for sign in signs]
+        x = 3.8 + 2 * column
+        diagram.grid(x, 1.05, colours, [[f"{each:+.1f}"] for each in flipped], cell=(1.8, 0.9))
+        is_as_far = len(set(signs)) == 1
+        diagram.box(x, 4.15, 1.8, 0.9, f"{sum(flipped) / 3:+.2f}", NEW if is_as_far else PLAIN, size=9)
+    diagram.text(11.7, 5.9, "2 of the 8 means are at least 0.30 from 0, so p = 0.25.")
     return diagram

@@ -1,9 +1,12 @@
 """Lesson 12: invent a scorer, and rank it."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import minigpt
 from minigpt.cache.step import Step
 
 
@@ -28,11 +31,30 @@ def my_score(step: Step) -> Tensor:
     return -F.cosine_similarity(directions, average, dim=3)
 
 
-def paired_interval(first: Tensor, second: Tensor) -> Tensor:
+def continuation_loss(model: minigpt.Model, cache: minigpt.Cache, passage: list[int], following: list[int]) -> float:
+    """The mean loss on following[1:], after the empty `cache` has read the passage and compressed it."""
+    minigpt.prefill(model, passage, cache)  # the cache evicts at the end of this
+    inputs = torch.tensor([following[:-1]])
+    targets = torch.tensor(following[1:])
+    logits = model(inputs, cache)[0]  # (T, vocab_size)
+    return float(F.cross_entropy(logits, targets))
+
+
+def paired_interval(first: Tensor, second: Tensor, t: float) -> Tensor:
     """Two methods' results on the same n passages -> the (2,) ends of the interval for their mean difference."""
     differences = first - second
-    reach = 2 * differences.std() / len(differences) ** 0.5
+    standard_error = differences.std() / len(differences) ** 0.5
+    reach = t * standard_error
     return torch.stack([differences.mean() - reach, differences.mean() + reach])
+
+
+def paired_test(first: Tensor, second: Tensor) -> float:
+    """The p-value: the share of all 2**n patterns of signs whose mean difference is at least as far from 0."""
+    differences = first - second
+    signs = torch.tensor(list(itertools.product([1, -1], repeat=len(differences))))  # (2**n, n)
+    distances = (signs * differences).mean(dim=1).abs()
+    observed = distances[0]  # the pattern that flips nothing; taken from here, it is rounded as the others are
+    return float((distances >= observed).float().mean())
 
 
 def evict(keys: Tensor, totals: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
