@@ -1,4 +1,4 @@
-"""Project 2: a paged engine with continuous batching and an eviction policy. 2_engine.md is the specification.
+"""Project 2: a paged engine with continuous batching and an eviction policy. See project_2_engine.md.
 
 Shapes: T new tokens, S stored tokens, H query heads, G KV heads, D head width, P slots in a page.
 """
