@@ -1,6 +1,6 @@
 """The diagrams of lesson 13: why decoding is bound by memory."""
 
-from minigpt.course.drawing import KEY, NEW, PLAIN, QUERY, VALUE, Diagram
+from minigpt.course.drawing import EMPTY, KEY, NEW, PLAIN, QUERY, VALUE, Diagram
 
 
 def traffic() -> Diagram:
@@ -28,4 +28,21 @@ def bits() -> Diagram:
     diagram.text(8, 3.2, "×")
     diagram.box(8.6, 2.7, 4, 1, "0.01", PLAIN)
     diagram.text(13, 3.2, "one scale for the whole row", size=9, align="left")
+    return diagram
+
+
+def batches() -> Diagram:
+    diagram = Diagram(
+        "Beside the weights, the same memory holds two large caches or eight small ones. A step reads the same bytes "
+        "either way, and gives two tokens or eight.",
+        height=6,
+    )
+    for y, sequences in ((1.2, 2), (3.6, 8)):
+        diagram.box(0.4, y, 14.2, 1.4, colour=EMPTY)
+        diagram.box(0.6, y + 0.2, 4, 1, "weights", KEY)
+        diagram.grid(4.8, y + 0.2, [[VALUE] * sequences], [["cache"] * sequences], cell=(9.6 / sequences, 1), size=8)
+        diagram.arrow((14.6, y + 0.7), (15.6, y + 0.7))
+        diagram.grid(15.7, y + 0.45, [[QUERY] * sequences], cell=(0.5, 0.5))
+        diagram.text(15.7, y + 1.4, f"{sequences} tokens", size=9, align="left")
+    diagram.text(7.5, 0.6, "the memory, all of which is read in one step")
     return diagram
