@@ -88,7 +88,7 @@ def attend(answer: Any) -> None:
         keys = torch.randn(2, kv_heads, total, width)
         values = torch.randn(2, kv_heads, total, width + 2)
         attention = partial(_attention, query, keys, values)
-        tiled = [each.repeat(1, heads // kv_heads, 1, 1) for each in (keys, values)]
+        tiled_keys, tiled_values = (each.repeat(1, heads // kv_heads, 1, 1) for each in (keys, values))
         mistakes = {
             "the queries see later tokens. The causal mask is missing.": attention(scale, first=total),
             "your mask takes the queries for the first T tokens, and they are the last T.": attention(scale, first=0),
@@ -96,7 +96,9 @@ def attend(answer: Any) -> None:
             "you scaled by 1 / √D. Use the `scale` given, which MLA will need.": attention(width**-0.5),
             "you divided the scores by `scale`. Multiply them by it.": attention(1 / scale),
             "the scores are not multiplied by `scale`.": attention(1),
-            "query head h reads KV head h % G, and should read h // (H / G).": _attention(query, *tiled, scale),
+            "query head h reads KV head h % G, and should read h // (H / G).": (
+                _attention(query, tiled_keys, tiled_values, scale)
+            ),
         }
         actual = answer.attend(query.clone(), keys.clone(), values.clone(), scale)
         otherwise = "query t should average the values of tokens 0 to S - T + t, by the softmax of its scaled scores."

@@ -32,7 +32,7 @@ from minigpt.lab.conformance import CacheCheckError
 MAY_CALL = ("model.py", "attention/", "kernels/", "serving/", "cache/plain.py")
 
 PROMPT = 64  # tokens of a passage that are prefilled
-SCORED = 16  # and those that follow, one at a time
+SCORED = 12  # and those that follow, one at a time
 BUDGETS = (16, 32)
 RIVALS: dict[str, dict[str, Any]] = {"random": {"evict": "always"}, "streaming": {}, "h2o": {}, "tova": {}}
 PASSAGES = 24

@@ -29,8 +29,8 @@ CLAIMS: dict[tuple[str, int], str] = {
     ("h2o", 16): "unclear",
     ("tova", 16): "unclear",
     ("random", 32): "better",
-    ("streaming", 32): "better",
-    ("h2o", 32): "unclear",
+    ("streaming", 32): "unclear",
+    ("h2o", 32): "better",
     ("tova", 32): "unclear",
 }
 
@@ -39,12 +39,12 @@ DISCUSSION = """
 The method keeps the tokens that have lately moved attention's output the most. It costs one number for each slot,
 which is 3% more bytes, and a distance for each pair of a query and a slot.
 
-It beats random eviction and StreamingLLM at both budgets. Its mean is also below H2O's and TOVA's, but those four
-intervals reach 0, so 24 passages can't tell the three methods apart.
+It beats random eviction at both budgets, StreamingLLM at 16, and H2O at 32. Its mean is lower in the other four rows
+too, but their intervals hold 0, so 24 passages are too few to show a difference there.
 
 This is one small model of characters, on short passages that it wrote itself. The table says nothing of larger
 models, of recalling a distant fact, or of speed. Each interval is tested alone, so among eight of them a narrow win,
-such as that over StreamingLLM at 32, could be luck.
+such as that over H2O at 32, could be luck.
 """
 
 
