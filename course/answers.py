@@ -149,7 +149,7 @@ def _in_the_file() -> dict[str, Definition]:
 @cache
 def _our_definitions() -> dict[str, Definition]:
     """Those of all the lessons' solutions, whose names all differ."""
-    found = {}
+    found: dict[str, Definition] = {}
     for path in (solutions_path(topic_of(lesson)) for lesson in lesson_paths()):
         definitions = definitions_in(path.read_text(encoding="utf-8"), str(path))
         found |= {name: each for name, each in definitions.items() if not each.imports_our_solution}

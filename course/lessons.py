@@ -30,7 +30,7 @@ def solutions_path(topic: str) -> Path:
 @cache
 def lesson_of_each_exercise() -> dict[str, str]:
     """The topic of each exercise, by its name, in the course's order."""
-    found = {}
+    found: dict[str, str] = {}
     for path in lesson_paths():
         found |= dict.fromkeys(re.findall(r"(\w+) = check\.\1\(", path.read_text(encoding="utf-8")), topic_of(path))
     return found

@@ -53,7 +53,7 @@ def _with_imports(cell: Any, solution: str) -> str:
 
 def _solved_before(path: Path) -> str:
     """The my_model.py of a student who has done all the earlier lessons."""
-    texts = {}
+    texts: dict[str, str] = {}
     for earlier in (each for each in lesson_paths() if each.name < path.name):
         definitions = definitions_in(solutions_path(topic_of(earlier)).read_text(encoding="utf-8"))
         texts |= {name: each.text for name, each in definitions.items() if not each.imports_our_solution}
