@@ -113,7 +113,7 @@ def _put(source: str, name: str, new: Definition) -> str:
 
     body = ast.parse(source).body
     if new.is_function_or_class:  # at the end, but before the program
-        at = next((node.lineno - 1 for node in body if isinstance(node, ast.If)), len(lines))
+        at = next((number for number, line in enumerate(lines) if line.startswith("if __name__")), len(lines))
         lines[at:at] = ["", "", new.text] if at == len(lines) else [new.text, "", ""]
     else:  # with the imports, which come before anything that could use it
         at = max((node.end_lineno or 0 for node in body if isinstance(node, ast.Import | ast.ImportFrom)), default=0)

@@ -1,6 +1,7 @@
 """Python source as named pieces: what each top-level statement defines, and which other names it uses."""
 
 import ast
+import copy
 import symtable
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -56,7 +57,10 @@ def definitions_in(source: str, file: str = "<cell>") -> dict[str, Definition]:
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             found |= dict.fromkeys(_assigned_names(node), whole)
         for name, single in _single_imports(node):
-            found[name] = Definition(single, ast.unparse(single), own_lines, file)
+            text = ast.unparse(single)
+            if isinstance(node, ast.If | ast.Try):  # it is of an extra, which another machine may lack
+                text = f"try:\n    {text}\nexcept ImportError:\n    pass"
+            found[name] = Definition(single, text, own_lines, file)
     return found
 
 
@@ -86,7 +90,8 @@ def _single_imports(node: ast.stmt) -> Iterator[tuple[str, ast.stmt]]:
     if isinstance(node, ast.If | ast.Try):
         for inner in node.body:
             yield from _single_imports(inner)
-    for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-        is_from = isinstance(node, ast.ImportFrom)
-        single = ast.ImportFrom(node.module, [alias], node.level) if is_from else ast.Import([alias])  # type: ignore[attr-defined]
-        yield alias.asname or alias.name.split(".")[0], ast.copy_location(single, node)
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        for alias in node.names:
+            single = copy.copy(node)
+            single.names = [alias]
+            yield alias.asname or alias.name.split(".")[0], single

@@ -47,6 +47,12 @@ def test_an_answer_is_kept_with_what_it_uses_and_ours_stands_in_until_the_rest_p
     assert [name for name, result in verdicts().items() if result] == ["attention_scores", "causal_mask", "attend"]
 
 
+def test_an_import_of_an_extra_stays_optional():
+    keep("causal_mask", ["if has_it:\n    import absent", "def causal_mask(length):\n    return absent.mask"])
+    exec(FILE.read_text(), names := {})
+    assert "causal_mask" in names
+
+
 def test_a_later_lesson_runs_the_students_parts_even_inside_ours(capsys):
     FILE.write_text("import torch\nimport absent\ndef causal_mask(length):\n    return torch.eye(length).bool()")
     value = torch.randn(3, 4)
