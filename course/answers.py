@@ -5,12 +5,16 @@ import __future__
 import ast
 import builtins
 import linecache
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from minigpt.course.definitions import SOLUTIONS, Definition, definitions_in, with_all_they_use
 from minigpt.course.lessons import lesson_of_each_exercise, lesson_paths, solutions_path, topic_of
+from minigpt.errors import require
 from minigpt.system.files import write_text
 
 FILE = Path("my_model.py")  # in the notebook's folder
@@ -27,6 +31,8 @@ PROGRAM = """if __name__ == "__main__":
     print(chat(load_weights("HuggingFaceTB/SmolLM2-135M-Instruct"), question))
 """
 
+Passes = Callable[[str, Any], bool]  # whether an answer passes the check of this name
+
 
 class NotKept(Exception):
     """Says why an answer can't go into the file."""
@@ -40,14 +46,11 @@ def from_my_model(*names: str) -> Any:
         print(f"{problem} Until then, this lesson uses our solutions.")
         own = {}
     definitions = _our_definitions() | own
-    needed = [name for name in with_all_they_use(names, definitions) if name in definitions]
+    for name in names:
+        require(name in definitions, f"Neither {FILE} nor any lesson defines `{name}`; check its spelling.")
+    namespace = _run(names, definitions)
 
-    linecache.checkcache()  # so that a traceback shows the file as it is now
-    namespace: dict[str, Any] = {"__name__": "__main__"}
-    for definition in (definitions[name] for name in needed):
-        module = ast.Module([definition.node], [])
-        exec(compile(module, definition.file, "exec", __future__.annotations.compiler_flag), namespace)
-
+    needed = with_all_they_use(names, definitions)
     exercises = [name for name in lesson_of_each_exercise() if name in needed]
     if yours := [name for name in exercises if name in own]:
         print(f"From your {FILE}: {', '.join(yours)}.")
@@ -56,14 +59,21 @@ def from_my_model(*names: str) -> Any:
     return namespace[names[0]] if len(names) == 1 else tuple(namespace[name] for name in names)
 
 
-def keep(name: str, cells: list[str]) -> None:
+def keep(name: str, cells: list[str], passes: Passes) -> None:
     """Copy a function from the notebook's cells into the file. The one named `chat` also makes that a program."""
     try:
-        source = _with_definition(name, _in_the_cells(cells))
+        in_cells = _in_the_cells(cells)
+        source = _with_definition(name, in_cells)
+        with tempfile.TemporaryDirectory() as folder:
+            draft = Path(folder) / FILE
+            draft.write_text(source, encoding="utf-8")  # Triton reads a kernel's source from its file
+            in_draft = definitions_in(source, str(draft))
+            _check_the_copy(name, in_draft, in_cells, passes)
+            _check_earlier_answers(name, in_draft, passes)
         becomes_a_program = name == "chat" and "__name__" not in source
         write_text(FILE, f"{source}\n\n{PROGRAM}" if becomes_a_program else source)
     except (NotKept, OSError) as problem:
-        print(f"It was not copied into {FILE}. {problem}")
+        print(f"But it was NOT saved in {FILE}. {problem}")
     else:
         print(f"Kept in {FILE}.")
 
@@ -72,33 +82,66 @@ def _with_definition(name: str, in_cells: dict[str, Definition]) -> str:
     """The file's source, with this definition and all that it uses."""
     if name not in in_cells:
         raise NotKept(f"Define it with `def {name}`, at the top level of a cell.")
-    lesson_of = lesson_of_each_exercise()
     in_file = _in_the_file()
+    exercises = lesson_of_each_exercise()
 
+    # The cells replace the file's helpers, but not those that a lesson gives, which later lessons rely on.
+    definitions = _our_definitions() | in_file | in_cells
+    definitions |= {each: in_file[each] for each in in_file.keys() & _our_definitions().keys() if each != name}
     # Another exercise gets into the file only by passing its own check. Until then, the file imports ours.
-    other_exercises = {each: in_file.get(each) or _import_of_ours(each) for each in lesson_of if each != name}
-    given = {each: in_file[each] for each in in_file.keys() & _our_definitions().keys() if each != name}
-    definitions = _our_definitions() | in_file | in_cells | given | other_exercises
+    definitions |= {each: in_file.get(each) or _import_of_ours(each) for each in exercises if each != name}
 
     source = FILE.read_text(encoding="utf-8-sig") if FILE.exists() else OPENING
     for used in with_all_they_use([name], definitions):
         if used not in definitions and not hasattr(builtins, used):
-            raise NotKept(f"It uses the notebook's variable `{used}`; work from the function's arguments instead.")
-        if used != name and used in in_cells:
-            _check_name_is_free(used, in_cells[used], in_file, lesson_of.get(name))
+            raise NotKept(f"It uses the notebook's variable `{used}`; use only arguments, constants and `def`s.")
         if used in definitions and definitions[used] is not in_file.get(used):
             source = _put(source, used, definitions[used])
     return source
 
 
-def _check_name_is_free(name: str, new: Definition, in_file: dict[str, Definition], lesson: str | None) -> None:
-    """A helper must not take the place of something that another lesson's answer relies on."""
-    if new.is_import or (name in in_file and in_file[name].is_same_as(new)):
+def _check_the_copy(name: str, draft: dict[str, Definition], in_cells: dict[str, Definition], passes: Passes) -> None:
+    """The cells' text is not always what ran, and a name may already mean something else in the file."""
+    if _works(name, draft, passes):
         return
-    others = [each for each, of in lesson_of_each_exercise().items() if of != lesson]
-    is_given = name in _our_definitions()
-    if lesson and (name in others or (not is_given and name in in_file and name in with_all_they_use(others, in_file))):
-        raise NotKept(f"Another lesson has its own `{name}`; give yours another name.")
+    lesson_of = lesson_of_each_exercise()
+    for used in with_all_they_use([name], in_cells):
+        is_of_this_lesson = lesson_of.get(used) == lesson_of[name]
+        if used in in_cells and used in draft and not is_of_this_lesson and not draft[used].is_same_as(in_cells[used]):
+            raise NotKept(f"That file has its own `{used}`; give yours another name.")
+    raise NotKept(
+        f"There it would fail this check. Put it in a plain cell as `def {name}`, assign each constant once, "
+        "and undo any edit of the file that broke a function it calls."
+    )
+
+
+def _check_earlier_answers(name: str, draft: dict[str, Definition], passes: Passes) -> None:
+    """A helper that takes the place of an older one must not break the answers that use it."""
+    in_file = _in_the_file()
+    unchanged = {each for each in in_file.keys() & draft.keys() if in_file[each].is_same_as(draft[each])}
+    replaced = in_file.keys() - unchanged - {name}
+    for earlier in (each for each in lesson_of_each_exercise() if each in in_file and each != name):
+        helpers = [each for each in with_all_they_use([earlier], draft) if each in replaced]
+        if helpers and _works(earlier, in_file, passes) and not _works(earlier, draft, passes):
+            raise NotKept(f"There `{earlier}` needs its own `{helpers[0]}`; give yours another name.")
+
+
+def _works(name: str, definitions: dict[str, Definition], passes: Passes) -> bool:
+    try:
+        return passes(name, _run([name], definitions)[name])
+    except Exception:  # the student's code can raise anything
+        return False
+
+
+def _run(names: Sequence[str], definitions: dict[str, Definition]) -> dict[str, Any]:
+    """Run only the definitions that these names need, so that a fault elsewhere in the file does no harm."""
+    linecache.checkcache()  # so that a traceback shows the file as it is now
+    namespace: dict[str, Any] = {"__name__": "__main__"}
+    for definition in (definitions[name] for name in with_all_they_use(names, definitions) if name in definitions):
+        module = ast.Module([definition.node], [])
+        with suppress(ImportError):  # of an extra, which matters only once a function uses it
+            exec(compile(module, definition.file, "exec", __future__.annotations.compiler_flag), namespace)
+    return namespace
 
 
 def _put(source: str, name: str, new: Definition) -> str:
@@ -132,11 +175,19 @@ def _in_the_cells(cells: list[str]) -> dict[str, Definition]:
         except SyntaxError:  # such a cell defined nothing
             continue
         for name, each in definitions.items():
-            if each.is_import or each.is_function_or_class or set(each.uses) <= {"float", "int"}:
+            if each.is_import or each.is_function_or_class or _is_constant(each, found):
                 found[name] = each
             elif name in found and not found[name].is_function_or_class:  # a check's cell assigns to a function's name
                 del found[name]
     return found
+
+
+def _is_constant(assignment: Definition, earlier: dict[str, Definition]) -> bool:
+    """Such as 1 / math.sqrt(2) or -torch.inf, but not load_weights("mha")."""
+    allowed = {"float", "int", "math"}
+    if not any(isinstance(node, ast.Call) for node in ast.walk(assignment.node)):
+        allowed |= {name for name, each in earlier.items() if each.is_import}
+    return set(assignment.uses) <= allowed
 
 
 def _in_the_file() -> dict[str, Definition]:

@@ -34,7 +34,8 @@ def borrowed_part(answer: Any) -> str | None:
 @contextmanager
 def noting_our_versions(answer: Any, lesson: str, exercise: str, may_call: Sequence[str]) -> Iterator[list[str]]:
     """Gives a list, which gets the name of each function of ours that the answer calls and should not."""
-    home = answer.__name__ if isinstance(answer, ModuleType) else getattr(answer, "__module__", None)
+    function = getattr(answer, "func", answer)  # a functools.partial
+    home = answer.__name__ if isinstance(answer, ModuleType) else getattr(function, "__module__", None)
     called: list[str] = []
 
     def on_call(frame: FrameType, event: str, argument: object) -> None:

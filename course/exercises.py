@@ -1,11 +1,13 @@
 """An exercise is a check with a name. It runs a student's answer, prints a verdict, and never stops a notebook."""
 
+import io
 import json
 import os
 import random
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +18,7 @@ import torch
 from minigpt.course.answers import keep
 from minigpt.course.blocking import borrowed_part, noting_our_versions
 from minigpt.course.definitions import SOLUTIONS
+from minigpt.course.lessons import lesson_of_each_exercise
 
 RESULTS_FILE = "MINIGPT_RESULTS"  # the grader names a file in this variable, and each result is appended to it
 
@@ -66,7 +69,7 @@ class Exercise:
         record(result)
         cells = getattr(sys.modules["__main__"], "In", None)  # IPython's list of the cells that have run
         if result and cells:
-            keep(self.name, cells)
+            keep(self.name, cells, passes)
         return result
 
     def mark(self, answer: Any, seed: int) -> Result:
@@ -97,7 +100,7 @@ class Exercise:
             return self._result(answer, f"Not yet: {_what_is_blank(error)}")
         except Hint as hint:
             return self._result(answer, f"Not yet: {hint}")
-        except Exception as error:  # the student's code can raise anything
+        except (Exception, SystemExit) as error:  # the student's code can raise anything
             return self._result(answer, describe(error))
         finally:
             random.setstate(state)
@@ -112,6 +115,13 @@ def exercises_of(lesson: str) -> list[Exercise]:
     return [each for each in vars(module).values() if isinstance(each, Exercise) and each.lesson == lesson]
 
 
+def passes(name: str, answer: Any) -> bool:
+    """Run a lesson's check in silence."""
+    checks = import_module(f"minigpt.course.checks.{lesson_of_each_exercise()[name]}")
+    with redirect_stdout(io.StringIO()):
+        return bool(getattr(checks, name).judge(answer))
+
+
 def fresh_seed() -> int:
     return random.SystemRandom().randrange(2**31)
 
@@ -121,14 +131,16 @@ def _what_is_blank(error: NotImplementedError) -> str:
     return f"`{function}` still raises NotImplementedError. Fill in that function, run it, and then check again."
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """The error with its traceback, less the frames of the checks themselves."""
     course = Path(__file__).parent
     frames = traceback.extract_tb(error.__traceback__)
     ours = (course / "checks", course / "exercises.py", course / "hints.py", course / "marking.py")
     own_frames = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, ours))]
     lines = [*traceback.format_list(own_frames), *traceback.format_exception_only(error)]
-    return "Not yet: your code raised an error.\n" + "".join(lines).rstrip()
+    if isinstance(error, NameError) and error.name in lesson_of_each_exercise():
+        lines.append(f'If it is from an earlier lesson, fetch it: {error.name} = from_my_model("{error.name}")')
+    return "Not yet: your code raised an error on the check's own small inputs.\n" + "".join(lines).rstrip()
 
 
 def record(result: Result) -> None:

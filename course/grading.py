@@ -3,10 +3,13 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,13 +49,15 @@ def grade_file(path: Path, seconds: float) -> list[Grade]:
         topics = topics_in(path)
     except (SyntaxError, ValueError) as error:
         return [Grade(str(path), problem=f"This is not valid Python: {error}.")]
+    except OSError as error:
+        return [Grade(str(path), problem=f"It can't be read: {error.strerror}.")]
     if not topics:
         return [Grade(str(path), problem="It has no answer to any lesson, and no project's line PROJECT = ...")]
 
     problem = None
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        log = Path(folder) / "results.jsonl"
-        program = [sys.executable, "-m", "minigpt.course.marking", str(path.resolve())]
+    with _scratch_folder(path) as folder:
+        log = folder / "results.jsonl"
+        program = [sys.executable, "-P", "-m", "minigpt.course.marking", str(path.resolve())]
         quiet: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
         try:
             if subprocess.run(program, cwd=folder, env=_environment(log), timeout=seconds, **quiet).returncode:
@@ -61,7 +66,8 @@ def grade_file(path: Path, seconds: float) -> list[Grade]:
             problem = STOPPED.format(seconds)
         rows = _rows_of(log)
     grades = [_with_results(Grade(str(path), topic), rows) for topic in topics]
-    grades[0].problem = problem
+    unfinished = [each for each in grades if each.exercises[-1]["message"] == NOT_RUN]
+    (unfinished or grades)[0].problem = problem
     grades[0].errors = [row["message"] for row in rows if not row["lesson"]]
     return grades
 
@@ -74,20 +80,30 @@ def grade(path: Path, seconds: float) -> Grade:
     try:
         notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
         result.lesson = _lesson_of(notebook)
-    except (ValueError, AttributeError, TypeError, nbformat.ValidationError):
+    except (OSError, ValueError, AttributeError, TypeError, nbformat.ValidationError):
         result.problem = "This is not a Jupyter notebook, or it is damaged."
         return result
     if result.lesson is None:
         result.problem = "This is not one of the lessons: it imports no lesson's checks."
         return result
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        log = Path(folder) / "results.jsonl"
-        result.problem = _run(notebook, Path(folder), log, seconds)
+    with _scratch_folder(path) as folder:
+        log = folder / "results.jsonl"
+        result.problem = _run(notebook, folder, log, seconds)
         rows = _rows_of(log)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     result.errors = [f"{each.ename}: {each.evalue}" for each in outputs if each.output_type == "error"]
     return _with_results(result, rows)
+
+
+@contextmanager
+def _scratch_folder(submission: Path) -> Iterator[Path]:
+    """It has copies of the Python files beside the submission, such as my_model.py, so the originals stay unchanged."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for path in submission.parent.glob("*.py"):
+            if path.is_file() and os.access(path, os.R_OK):
+                shutil.copyfile(path, Path(folder) / path.name)
+        yield Path(folder)
 
 
 def _environment(log: Path) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Import a student's Python file, and run its checks. grading.py starts this as a process of its own.
 
-Usage: python -m minigpt.course.marking FILE
+Usage: python -P -m minigpt.course.marking FILE
 """
 
 import __future__
@@ -49,7 +49,7 @@ def _imported(path: Path) -> ModuleType:
     for statement in ast.parse(source).body:
         try:
             exec(compile(ast.Module([statement], []), path, "exec", flags), vars(module))
-        except Exception as error:  # the student's code can raise anything
+        except (Exception, SystemExit) as error:  # the student's code can raise anything
             record(Result("", "", False, f"{type(error).__name__}: {error}, in line {statement.lineno}", None))
     return module
 
@@ -61,6 +61,6 @@ def _source_of(path: Path) -> str:
 
 if __name__ == "__main__":
     os.environ["TRITON_INTERPRET"] = "1"  # before the student's file imports Triton
-    sys.path.append(str(Path(sys.argv[1]).parent))  # a project may import the student's my_model.py
+    sys.path.append(os.getcwd())  # the student's other files are here; last, so that none hides a library
     for result in results_of(Path(sys.argv[1]), fresh_seed()):
         record(result)

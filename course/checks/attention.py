@@ -121,8 +121,8 @@ def block(answer: Answer) -> None:
     config, layer = _random_layer()
     x = torch.randn(2, 5, config.d_model)
 
-    def norm(x: Tensor, name: str) -> Tensor:
-        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + config.norm_eps) * layer[name]
+    def norm(x: Tensor, name: str, eps: float = config.norm_eps) -> Tensor:
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps) * layer[name]
 
     def attention(x: Tensor) -> Tensor:
         return _joined_heads(x, layer, config) @ layer["o_proj"].T
@@ -137,7 +137,9 @@ def block(answer: Answer) -> None:
     from_mlp = mlp(norm(middle, second))
     unnormed = x + attention(x)
     overwritten = norm(norm(x, first) + attended, second)
+    tiny_eps = x + attention(norm(x, first, 1e-5))
     mistakes = {
+        "the norms' eps is a fixed number. Use config.norm_eps.": tiny_eps + mlp(norm(tiny_eps, second, 1e-5)),
         "each step replaces x. Add each step's output to x instead.": mlp(norm(attended, second)),
         "the attention's output replaces x. Add it to x.": attended + mlp(norm(attended, second)),
         "the MLP's output replaces x. Add it to x.": from_mlp,
@@ -199,7 +201,7 @@ def _joined_heads(x: Tensor, layer: Layer, config: Config, rotated: str = "qk") 
 
 
 def _random_layer() -> tuple[Config, Layer]:
-    config = Config(vocab_size=2, d_model=24, n_heads=3, d_ff=40)
+    config = Config(vocab_size=2, d_model=24, n_heads=3, d_ff=40, norm_eps=0.1)  # large enough to show
     shapes = {f"{name}_proj": (24, 24) for name in "qkvo"}
     shapes |= {"gate_proj": (40, 24), "up_proj": (40, 24), "down_proj": (24, 40)}
     layer = {name: torch.randn(rows, columns) / columns**0.5 for name, (rows, columns) in shapes.items()}

@@ -130,6 +130,8 @@ def kv_cache(answer: Any) -> None:
                 hint = "`append` copies the old tokens, as torch.cat does. Write into one buffer, and return a slice."
                 expect(before.data_ptr() == now.data_ptr(), hint)
         start = stop
+    (halves,) = answer.KVCache(4).append(torch.ones(1, 1, 2, 4, dtype=torch.float16))
+    expect(halves.dtype == torch.float16, "the buffer must have the dtype of the tensor given, as `new_empty` does.")
     try:
         caches[0].append(*(each[:, :, :1] for each in contents[0]))
     except ValueError:
@@ -308,6 +310,11 @@ def main(answer: Any) -> str:
     printed = output.getvalue().removesuffix("\n")
     expect(len(printed) == 40, f"`main` should print only the reply, which has 40 characters. It printed {printed!r}.")
     _expect_likeliest(model, model.tokenizer.encode(text), model.tokenizer.encode(printed))
+    with mock.patch.object(answer, "reply", return_value="") as watched, redirect_stdout(io.StringIO()):
+        answer.main(arguments[:3])
+    expect(watched.called, "`main` should call your `reply`.")
+    defaults = [*watched.call_args.args, *watched.call_args.kwargs.values()]
+    expect(all(each in defaults for each in (100, 0, 1)), "the defaults are 100 new tokens, temperature 0 and top-p 1.")
     return f"Through your file, the zoo's mla model continues {text!r} with {printed!r}."
 
 

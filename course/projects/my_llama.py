@@ -1,4 +1,4 @@
-"""Project 1: a whole Llama in plain PyTorch, with a KV cache, GQA and MLA. 1_llama.md is the specification.
+"""Project 1: a whole Llama in plain PyTorch, with a KV cache, GQA and MLA. See project_1_llama.md.
 
     minigpt course grade my_llama.py
     python my_llama.py "Why is the sky blue?"

@@ -1,4 +1,4 @@
-"""Project 3: a cache method of your own, and a report on it. 3_method.md is the specification.
+"""Project 3: a cache method of your own, and a report on it. See project_3_method.md.
 
     minigpt course grade my_method.py
     python my_method.py

@@ -53,8 +53,8 @@ class GradeOptions:
     """
 
     notebooks: Positional[tuple[Path, ...]]
-    """Python files and notebooks, or folders, in which those are the notebooks and the files named my_*.py. Their
-    code runs with your permissions; the files are not changed."""
+    """Python files and notebooks, or folders of them. Their code runs with your permissions; the files are not
+    changed."""
     time_limit: float = 300
     """The seconds that each file may take."""
     json: bool = False
@@ -66,11 +66,13 @@ def copy(args: Sequence[str], prog: str) -> None:
     require(options.solutions or not options.solved, "--solved and --no-solutions contradict each other; give one.")
     from minigpt.course.lessons import copy_course
 
+    folder = options.folder.expanduser()
     outputs = options.outputs and options.solutions
-    written, kept = copy_course(options.folder.expanduser(), options.source, options.solved, outputs)
+    written, kept = copy_course(folder, options.source, options.solved, outputs)
     for path in kept:
         print(one_line(f"Left {path} as it is, because it exists already."))
-    print(one_line(f"Wrote {len(written)} of the {len(written) + len(kept)} files to {options.folder}."))
+    print(one_line(f"Wrote {len(written)} of the {len(written) + len(kept)} files in {folder.resolve()}"))
+    print("Open that folder in Jupyter, and start with 01_attention.ipynb.")
 
 
 def grade(args: Sequence[str], prog: str) -> None:
@@ -117,7 +119,15 @@ def _notebooks_in(paths: Sequence[Path]) -> list[Path]:
     notebooks = []
     for path in paths:
         require(path.exists(), f"{path} does not exist; check the path.")
-        found = sorted([*path.rglob("*.ipynb"), *path.rglob("my_*.py")]) if path.is_dir() else [path]
-        notebooks += [each for each in found if each == path or ".ipynb_checkpoints" not in each.parts]
+        if path.is_dir():
+            found = sorted([*path.rglob("*.ipynb"), *path.rglob("*.py")])
+            notebooks += [each for each in found if each.is_file() and not _is_hidden(each.relative_to(path))]
+        else:
+            notebooks.append(path)
     require(notebooks, "There is nothing to grade; name .py or .ipynb files, or a folder that holds some.")
     return notebooks
+
+
+def _is_hidden(path: Path) -> bool:
+    """As those in .ipynb_checkpoints and .venv are."""
+    return any(part.startswith(".") for part in path.parts)

@@ -10,7 +10,9 @@ import pytest
 import torch
 from nbclient import NotebookClient
 
-from minigpt.course.answers import from_my_model, keep
+from minigpt.course import answers
+from minigpt.course.answers import from_my_model
+from minigpt.course.exercises import passes
 from minigpt.course.marking import results_of
 
 FILE = Path("my_model.py")
@@ -27,6 +29,10 @@ CELLS = [IMPORTS, ROOT, SCORES, "def broken(:", MASK, ATTEND, "attend = check.at
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def keep(name, cells):
+    answers.keep(name, cells, passes)
 
 
 def verdicts():
@@ -48,7 +54,7 @@ def test_an_answer_is_kept_with_what_it_uses_and_ours_stands_in_until_the_rest_p
 
 
 def test_an_import_of_an_extra_stays_optional():
-    keep("causal_mask", ["if has_it:\n    import absent", "def causal_mask(length):\n    return absent.mask"])
+    keep("causal_mask", [IMPORTS, "if has_it:\n    import absent", MASK + " if length else absent.mask"])
     exec(FILE.read_text(), names := {})
     assert "causal_mask" in names
 
@@ -61,12 +67,33 @@ def test_a_later_lesson_runs_the_students_parts_even_inside_ours(capsys):
     assert yours.endswith(": causal_mask.") and ours.endswith(": attention_scores, attend.")
 
 
+def mask_through(helper):
+    return f"{MASK.replace('causal_mask', helper)}\ndef causal_mask(length):\n    return {helper}(length)"
+
+
+def test_a_helper_may_be_improved_and_a_constant_may_use_an_import():
+    keep("attention_scores", CELLS)
+    keep("causal_mask", CELLS)
+    better = "LOW = -torch.inf\ndef root(x):\n    return x**0.5"
+    keep("attend", [*CELLS, better, ATTEND.replace("-torch.inf", "LOW")])
+    assert "x**0.5" in FILE.read_text() and "LOW = " in FILE.read_text()
+    assert [name for name, result in verdicts().items() if result] == ["attention_scores", "causal_mask", "attend"]
+
+
+def test_a_misspelt_name_is_named():
+    with pytest.raises(ValueError, match="atend"):
+        from_my_model("atend")
+
+
 @pytest.mark.parametrize(
     ("name", "cell", "words"),
     [
         ("causal_mask", "def causal_mask(length):\n    return model.mask", "variable `model`"),
-        ("append", "def root(x):\n    return x\ndef append(cache):\n    return root(cache)", "its own `root`"),
-        ("append", "def rope(x):\n    return x\ndef append(cache):\n    return rope(cache)", "its own `rope`"),
+        ("causal_mask", MASK.replace("tril", "triu"), "would fail"),  # the check was given another function
+        ("causal_mask", f"UP = 1\nUP -= 1\n{MASK.replace('tril()', 'tril(UP)')}", "would fail"),
+        ("causal_mask", mask_through("root"), "`attention_scores` needs its own `root`"),
+        ("causal_mask", mask_through("rope"), "its own `rope`"),
+        ("causal_mask", f"import torch as math\n{MASK.replace('torch', 'math')}", "its own `math`"),
         ("append", "append = lambda cache: 1 + model", "def append"),
     ],
 )
@@ -97,6 +124,7 @@ OURS = "minigpt.course.solutions"
         f"from {OURS}.kv_cache import attend_chunk\ndef attend(*inputs):\n    return attend_chunk(*inputs)",
         f"from {OURS} import attention\nattend = attention.attend",
         f"import functools\nfrom {OURS} import attention\nattend = functools.partial(attention.attend)",
+        f"import functools\nfrom {OURS} import attention as a\nattend = functools.partial(lambda *x: a.attend(*x))",
         "from minigpt.kernels import reference as r\ndef attend(q, k, v):\n    return r.grouped_matmul(q, k) @ v",
     ],
 )
@@ -114,6 +142,17 @@ def test_grade_runs_a_file_in_a_process_of_its_own(cli):
     assert (mine["lesson"], mine["passed"], len(mine["errors"])) == ("attention", 1, 2)
     assert "causal_mask: Not yet" in cli("course", "grade", FILE).out
     assert "stopped after 1 s" in cli("course", "grade", "my_loop.py", "--time-limit", 1).out
+
+
+@pytest.mark.slow
+def test_grade_finds_a_renamed_file_and_its_neighbours(cli):
+    Path("ada/.venv/folder.py").mkdir(parents=True)
+    Path("ada/.venv/library.py").write_text(MASK)
+    Path("ada/helper.py").write_text(f"import torch\n{MASK}".replace("causal_mask", "triangle"))
+    Path("ada/week_1.py").write_text("import helper\nexit()\ndef causal_mask(n):\n    return helper.triangle(n)")
+    helper, week = cli("course", "grade", "ada", "--json").json["notebooks"]
+    assert "no answer" in helper["problem"]
+    assert (week["passed"], week["problem"], len(week["errors"])) == (1, None, 1)
 
 
 @pytest.mark.slow
