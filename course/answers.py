@@ -83,21 +83,36 @@ def _with_definition(name: str, in_cells: dict[str, Definition]) -> str:
     if name not in in_cells:
         raise NotKept(f"Define it with `def {name}`, at the top level of a cell.")
     in_file = _in_the_file()
+    ours = _our_definitions()
     exercises = lesson_of_each_exercise()
 
-    # The cells replace the file's helpers, but not those that a lesson gives, which later lessons rely on.
-    definitions = _our_definitions() | in_file | in_cells
-    definitions |= {each: in_file[each] for each in in_file.keys() & _our_definitions().keys() if each != name}
-    # Another exercise gets into the file only by passing its own check. Until then, the file imports ours.
-    definitions |= {each: in_file.get(each) or _import_of_ours(each) for each in exercises if each != name}
+    # The cells supply the answer and its helpers. They don't replace a function that a lesson has given,
+    # and another exercise gets into the file only by passing its own check. Until then, the file imports ours.
+    fixed = (exercises.keys() | (in_file.keys() & ours.keys())) - {name}
+    offered = {each: definition for each, definition in in_cells.items() if each not in fixed}
+    reached = [each for each in with_all_they_use([name], offered) if each in in_cells]
+    for each in reached:
+        _check_name_is_free(each, in_cells[each], in_file, exercises[name])
+    stand_ins = {each: _import_of_ours(each) for each in exercises}
+    definitions = ours | stand_ins | in_file | {each: offered[each] for each in reached if each in offered}
 
     source = FILE.read_text(encoding="utf-8-sig") if FILE.exists() else OPENING
     for used in with_all_they_use([name], definitions):
         if used not in definitions and not hasattr(builtins, used):
-            raise NotKept(f"It uses the notebook's variable `{used}`; use only arguments, constants and `def`s.")
+            raise NotKept(f"It uses the notebook's variable `{used}`; compute that inside the function instead.")
         if used in definitions and definitions[used] is not in_file.get(used):
-            source = _put(source, used, definitions[used])
+            users = [each for each, definition in definitions.items() if used in definition.uses]
+            source = _put(source, used, definitions[used], users)
     return source
+
+
+def _check_name_is_free(name: str, new: Definition, in_file: dict[str, Definition], lesson: str) -> None:
+    """A helper must not take the place of something that another lesson relies on."""
+    ours = _our_definitions().get(name)
+    if ours is None or ours.is_import or new.is_import or ours.file == str(solutions_path(lesson)):
+        return
+    if not new.is_same_as(in_file.get(name, ours)):
+        raise NotKept(f"Another lesson has its own `{name}`; give yours another name.")
 
 
 def _check_the_copy(name: str, draft: dict[str, Definition], in_cells: dict[str, Definition], passes: Passes) -> None:
@@ -144,10 +159,11 @@ def _run(names: Sequence[str], definitions: dict[str, Definition]) -> dict[str, 
     return namespace
 
 
-def _put(source: str, name: str, new: Definition) -> str:
+def _put(source: str, name: str, new: Definition, users: list[str]) -> str:
     """Replace or add one definition, and leave the rest as it is: the student may have edited the file."""
     lines = source.rstrip("\n").split("\n")
-    old = definitions_in(source).get(name)
+    in_source = definitions_in(source)
+    old = in_source.get(name)
     if old and new.is_import:
         return source
     if old and not old.is_import:
@@ -155,8 +171,10 @@ def _put(source: str, name: str, new: Definition) -> str:
         return "\n".join(lines) + "\n"
 
     body = ast.parse(source).body
-    if new.is_function_or_class:  # at the end, but before the program
-        at = next((number for number, line in enumerate(lines) if line.startswith("if __name__")), len(lines))
+    if new.is_function_or_class:  # before its users, which may need it for a default, and before the program
+        starts = [each.lines.start for user, each in in_source.items() if user in users and each.is_function_or_class]
+        starts += [number for number, line in enumerate(lines) if line.startswith("if __name__")]
+        at = min(starts, default=len(lines))
         lines[at:at] = ["", "", new.text] if at == len(lines) else [new.text, "", ""]
     else:  # with the imports, which come before anything that could use it
         at = max((node.end_lineno or 0 for node in body if isinstance(node, ast.Import | ast.ImportFrom)), default=0)

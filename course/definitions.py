@@ -5,6 +5,7 @@ import copy
 import symtable
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 SOLUTIONS = "minigpt.course.solutions"
 
@@ -30,7 +31,7 @@ class Definition:
     def imports_our_solution(self) -> bool:
         return isinstance(self.node, ast.ImportFrom) and (self.node.module or "").startswith(SOLUTIONS)
 
-    @property
+    @cached_property
     def uses(self) -> list[str]:
         """The global names that it reads, in its body or its annotations."""
         tables = [symtable.symtable(self.text, self.file, "exec")]

@@ -75,9 +75,19 @@ def test_a_helper_may_be_improved_and_a_constant_may_use_an_import():
     keep("attention_scores", CELLS)
     keep("causal_mask", CELLS)
     better = "LOW = -torch.inf\ndef root(x):\n    return x**0.5"
-    keep("attend", [*CELLS, better, ATTEND.replace("-torch.inf", "LOW")])
+    keep("attend", [*CELLS, better, ATTEND.replace("-torch.inf", "LOW * root(4)")])
     assert "x**0.5" in FILE.read_text() and "LOW = " in FILE.read_text()
     assert [name for name, result in verdicts().items() if result] == ["attention_scores", "causal_mask", "attend"]
+
+
+def test_a_new_helper_comes_before_its_user_and_an_edit_outlives_other_answers():
+    keep("causal_mask", CELLS)
+    cells = [*CELLS, mask_through("triangle").replace("def causal_mask(length", "def causal_mask(length, _=triangle")]
+    keep("causal_mask", cells)
+    FILE.write_text(FILE.read_text().replace(".tril()", ".tril(0)"))
+    keep("attend", cells)
+    assert ".tril(0)" in FILE.read_text()
+    assert [name for name, result in verdicts().items() if result] == ["causal_mask", "attend"]
 
 
 def test_a_misspelt_name_is_named():
@@ -93,6 +103,7 @@ def test_a_misspelt_name_is_named():
         ("causal_mask", f"UP = 1\nUP -= 1\n{MASK.replace('tril()', 'tril(UP)')}", "would fail"),
         ("causal_mask", mask_through("root"), "`attention_scores` needs its own `root`"),
         ("causal_mask", mask_through("rope"), "its own `rope`"),
+        ("causal_mask", mask_through("tokens_in"), "its own `tokens_in`"),  # which lesson 3 gives
         ("causal_mask", f"import torch as math\n{MASK.replace('torch', 'math')}", "its own `math`"),
         ("append", "append = lambda cache: 1 + model", "def append"),
     ],
