@@ -237,7 +237,7 @@ def weight_bytes(model: torch.nn.Module, is_tied: bool) -> int:
 
 def require_whole_periods(cache: Cache, tokens: int) -> None:
     """Otherwise a method that evicts once in many steps would be timed with too few evictions, or too many."""
-    policy = getattr(cache.policy, "inner", cache.policy)
+    policy = cache.policy.unwrapped
     every = getattr(policy, "every", None) or 1
     require(
         tokens % every == 0,

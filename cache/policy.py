@@ -64,6 +64,11 @@ class Policy:
         """True if some layers keep far more than others. In an engine, they then take their pages from one pool."""
         return False
 
+    @property
+    def unwrapped(self) -> "Policy":
+        """The policy that decides what is kept. CritiPrefill wraps that one, as its `inner`."""
+        return getattr(self, "inner", self)
+
     # Which models it serves.
 
     def for_layer(self, layer: LayerConfig) -> "Policy":

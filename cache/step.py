@@ -78,7 +78,7 @@ class Step:
     """The new tokens are already in the store. A policy reads from the store, and later says which slots to keep.
 
     Under MLA the stored key is the latent, `value` is None, and `values` gives the latent too. `whole_keys()` joins the
-    shared `rope_key` to each head's key. The count of tokens read reports the last `store.read` inside `attend`.
+    shared `rope_key` to each head's key. The cache's `tokens_read` counts the slots of the last read in `attend`.
     """
 
     read_mask: Tensor | None = None  # (B, H or 1, S): set it if the last query saw only some of what was read

@@ -31,6 +31,7 @@ PROGRAM = """if __name__ == "__main__":
     print(chat(load_weights("HuggingFaceTB/SmolLM2-135M-Instruct"), question))
 """
 
+Definitions = dict[str, Definition]  # by name
 Passes = Callable[[str, Any], bool]  # whether an answer passes the check of this name
 
 
@@ -63,13 +64,14 @@ def keep(name: str, cells: list[str], passes: Passes) -> None:
     """Copy a function from the notebook's cells into the file. The one named `chat` also makes that a program."""
     try:
         in_cells = _in_the_cells(cells)
-        source = _with_definition(name, in_cells)
+        in_file = _in_the_file()
+        source = _with_definition(name, in_cells, in_file)
         with tempfile.TemporaryDirectory() as folder:
             draft = Path(folder) / FILE
             draft.write_text(source, encoding="utf-8")  # Triton reads a kernel's source from its file
             in_draft = definitions_in(source, str(draft))
             _check_the_copy(name, in_draft, in_cells, passes)
-            _check_earlier_answers(name, in_draft, passes)
+            _check_earlier_answers(name, in_draft, in_file, passes)
         becomes_a_program = name == "chat" and "__name__" not in source
         write_text(FILE, f"{source}\n\n{PROGRAM}" if becomes_a_program else source)
     except (NotKept, OSError) as problem:
@@ -78,11 +80,10 @@ def keep(name: str, cells: list[str], passes: Passes) -> None:
         print(f"Kept in {FILE}.")
 
 
-def _with_definition(name: str, in_cells: dict[str, Definition]) -> str:
+def _with_definition(name: str, in_cells: Definitions, in_file: Definitions) -> str:
     """The file's source, with this definition and all that it uses."""
     if name not in in_cells:
         raise NotKept(f"Define it with `def {name}`, at the top level of a cell.")
-    in_file = _in_the_file()
     ours = _our_definitions()
     exercises = lesson_of_each_exercise()
 
@@ -106,7 +107,7 @@ def _with_definition(name: str, in_cells: dict[str, Definition]) -> str:
     return source
 
 
-def _check_name_is_free(name: str, new: Definition, in_file: dict[str, Definition], lesson: str) -> None:
+def _check_name_is_free(name: str, new: Definition, in_file: Definitions, lesson: str) -> None:
     """A helper must not take the place of something that another lesson relies on."""
     ours = _our_definitions().get(name)
     if ours is None or ours.is_import or new.is_import or ours.file == str(solutions_path(lesson)):
@@ -115,7 +116,7 @@ def _check_name_is_free(name: str, new: Definition, in_file: dict[str, Definitio
         raise NotKept(f"Another lesson has its own `{name}`; give yours another name.")
 
 
-def _check_the_copy(name: str, draft: dict[str, Definition], in_cells: dict[str, Definition], passes: Passes) -> None:
+def _check_the_copy(name: str, draft: Definitions, in_cells: Definitions, passes: Passes) -> None:
     """The cells' text is not always what ran, and a name may already mean something else in the file."""
     if _works(name, draft, passes):
         return
@@ -125,30 +126,29 @@ def _check_the_copy(name: str, draft: dict[str, Definition], in_cells: dict[str,
         if used in in_cells and used in draft and not is_of_this_lesson and not draft[used].is_same_as(in_cells[used]):
             raise NotKept(f"That file has its own `{used}`; give yours another name.")
     raise NotKept(
-        f"There it would fail this check. Put it in a plain cell as `def {name}`, assign each constant once, "
-        "and undo any edit of the file that broke a function it calls."
+        f"The copy in that file would fail this check. Define it as `def {name}` in a cell with no %% magic, and "
+        "assign each constant only once. If you have edited the file, check the functions there that it calls."
     )
 
 
-def _check_earlier_answers(name: str, draft: dict[str, Definition], passes: Passes) -> None:
+def _check_earlier_answers(name: str, draft: Definitions, in_file: Definitions, passes: Passes) -> None:
     """A helper that takes the place of an older one must not break the answers that use it."""
-    in_file = _in_the_file()
     unchanged = {each for each in in_file.keys() & draft.keys() if in_file[each].is_same_as(draft[each])}
     replaced = in_file.keys() - unchanged - {name}
     for earlier in (each for each in lesson_of_each_exercise() if each in in_file and each != name):
         helpers = [each for each in with_all_they_use([earlier], draft) if each in replaced]
         if helpers and _works(earlier, in_file, passes) and not _works(earlier, draft, passes):
-            raise NotKept(f"There `{earlier}` needs its own `{helpers[0]}`; give yours another name.")
+            raise NotKept(f"In that file, `{earlier}` needs its own `{helpers[0]}`; give yours another name.")
 
 
-def _works(name: str, definitions: dict[str, Definition], passes: Passes) -> bool:
+def _works(name: str, definitions: Definitions, passes: Passes) -> bool:
     try:
         return passes(name, _run([name], definitions)[name])
     except Exception:  # the student's code can raise anything
         return False
 
 
-def _run(names: Sequence[str], definitions: dict[str, Definition]) -> dict[str, Any]:
+def _run(names: Sequence[str], definitions: Definitions) -> dict[str, Any]:
     """Run only the definitions that these names need, so that a fault elsewhere in the file does no harm."""
     linecache.checkcache()  # so that a traceback shows the file as it is now
     namespace: dict[str, Any] = {"__name__": "__main__"}
@@ -184,9 +184,9 @@ def _put(source: str, name: str, new: Definition, users: list[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _in_the_cells(cells: list[str]) -> dict[str, Definition]:
+def _in_the_cells(cells: list[str]) -> Definitions:
     """What the cells that have run define. Of their variables, only constants count: the others are the lesson's."""
-    found: dict[str, Definition] = {}
+    found: Definitions = {}
     for cell in cells:
         try:
             definitions = definitions_in(cell)
@@ -200,7 +200,7 @@ def _in_the_cells(cells: list[str]) -> dict[str, Definition]:
     return found
 
 
-def _is_constant(assignment: Definition, earlier: dict[str, Definition]) -> bool:
+def _is_constant(assignment: Definition, earlier: Definitions) -> bool:
     """Such as 1 / math.sqrt(2) or -torch.inf, but not load_weights("mha")."""
     allowed = {"float", "int", "math"}
     if not any(isinstance(node, ast.Call) for node in ast.walk(assignment.node)):
@@ -208,7 +208,7 @@ def _is_constant(assignment: Definition, earlier: dict[str, Definition]) -> bool
     return set(assignment.uses) <= allowed
 
 
-def _in_the_file() -> dict[str, Definition]:
+def _in_the_file() -> Definitions:
     try:
         return definitions_in(FILE.read_text(encoding="utf-8-sig"), str(FILE.resolve())) if FILE.exists() else {}
     except (SyntaxError, ValueError) as error:
@@ -216,9 +216,9 @@ def _in_the_file() -> dict[str, Definition]:
 
 
 @cache
-def _our_definitions() -> dict[str, Definition]:
+def _our_definitions() -> Definitions:
     """Those of all the lessons' solutions, whose names all differ."""
-    found: dict[str, Definition] = {}
+    found: Definitions = {}
     for path in (solutions_path(topic_of(lesson)) for lesson in lesson_paths()):
         definitions = definitions_in(path.read_text(encoding="utf-8"), str(path))
         found |= {name: each for name, each in definitions.items() if not each.imports_our_solution}

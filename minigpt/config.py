@@ -128,7 +128,7 @@ class Config(Shape):
     def kv_sets(self) -> int:
         """How many of a layer's heads can keep different tokens: each KV head, unless they all share a field."""
         if self.has_own_attention:
-            return self.measure_own_attention()[1]
+            return self.own_attention_sizes[1]
         return 1 if self.attention == "mla" or self.shared_key_dim else self.n_kv_heads
 
     @property
@@ -156,7 +156,7 @@ class Config(Shape):
     def values_per_layer(self) -> int:
         """How many numbers a token stores in one layer, if that layer stores tokens."""
         if self.has_own_attention:
-            return self.measure_own_attention()[0]
+            return self.own_attention_sizes[0]
         own = self.kv_latent_dim or self.n_kv_heads * (self.key_dim + self.value_dim)
         return own + self.shared_key_dim
 
@@ -165,12 +165,9 @@ class Config(Shape):
         """The user's own, or None."""
         return getattr(self.attention, "cls", None)
 
-    def measure_own_attention(self) -> tuple[int, int]:
-        """`values_per_layer` and `kv_sets`, from a pass on a few tokens."""
-        return self._measured
-
     @cached_property
-    def _measured(self) -> tuple[int, int]:
+    def own_attention_sizes(self) -> tuple[int, int]:
+        """`values_per_layer` and `kv_sets`, measured by running the user's class on a few tokens."""
         return self.attention_class.measure(self)
 
     @property
@@ -210,8 +207,7 @@ class Config(Shape):
             if value is None:
                 require(field.default is None, f"{field.name} is missing; give it a value.")
             elif field.name == "attention":
-                way_out = f"choose one of {', '.join(get_args(Attention))}, or name your own as file.py:Class"
-                require(self.has_own_attention or value in get_args(Attention), f"attention is {value!r}; {way_out}.")
+                require_attention(value)
             elif field.name in _CHOICES:
                 require_choice(field.name, value, get_args(_CHOICES[field.name]))
             elif field.type in (int, int | None):
@@ -333,6 +329,13 @@ class Config(Shape):
         require(self.n_experts % groups == 0, f"{self.n_experts} experts can't form {groups} equal groups; change one.")
         within_reach = self.n_experts // groups * self.routing.groups_per_token
         require_integer("experts_per_token", self.experts_per_token, high=within_reach)
+
+
+def require_attention(attention: object) -> None:
+    """It must be one of ours, or the address of the user's own class."""
+    ours = get_args(Attention)
+    way_out = f"choose one of {', '.join(ours)}, or name your own as file.py:Class"
+    require(attention in ours or ":" in str(attention), f"attention is {attention!r}; {way_out}.")
 
 
 _NESTED = {"rope_scaling": RopeScaling, "deltanet": DeltaNetShape, "routing": Routing}

@@ -189,7 +189,7 @@ def make_attention(config: Config, layer: LayerConfig) -> nn.Module:
 
         return GatedDeltaNet(config, layer)
     if config.has_own_attention:
-        config.measure_own_attention()  # which names any mistake in the class, before a whole model is built on it
+        _ = config.own_attention_sizes  # measuring reports a mistake in the class, before a model is built on it
         return config.attention_class(config, layer)
     if layer.attention == "mla":
         return LatentAttention(config, layer)

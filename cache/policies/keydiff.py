@@ -25,8 +25,8 @@ class KeyDiff(Scored):
 
     def score(self, step: Step) -> Tensor:
         directions = F.normalize(upcast(step.store.read().whole_keys()), dim=3)  # (B, G, S, D)
-        counts = (step.positions >= step.first_visible).unsqueeze(3)  # not an empty slot, nor one outside the window
-        anchor = F.normalize((directions * counts).sum(dim=2, keepdim=True), dim=3)  # (B, G, 1, D)
+        is_visible = (step.positions >= step.first_visible).unsqueeze(3)  # not empty, and inside any sliding window
+        anchor = F.normalize((directions * is_visible).sum(dim=2, keepdim=True), dim=3)  # (B, G, 1, D)
         return -(directions * anchor).sum(dim=3)
 
     def slow_score(self, history: History, sees: Tensor) -> Tensor:

@@ -129,7 +129,7 @@ def _piece_length(config: Config, seen: int) -> int:
 
 def _is_under(policy: KVzip, step: Step) -> bool:
     """Whether this policy, perhaps inside CritiPrefill, evicts from that step's store."""
-    return getattr(step.policy, "inner", step.policy) == policy and step.config.layers[step.layer].stores_tokens
+    return step.policy.unwrapped == policy and step.config.layers[step.layer].stores_tokens
 
 
 class Replay:

@@ -10,7 +10,7 @@ from statistics import mean
 from typing import TYPE_CHECKING, Any, Literal
 
 from minigpt.cli.cache_options import CacheOptions, parse_with_cache
-from minigpt.cli.options import ModelOptions
+from minigpt.cli.options import LONGEST_TEXT, ModelOptions
 from minigpt.errors import format_bytes, require, require_integer
 from minigpt.report.terminal import print_json, print_table
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 LONGEST = 1 << 22  # tokens
-WHOLE_TEXT = 1 << 23  # characters; tokenising more takes minutes and gigabytes
 CHARACTERS_PER_TOKEN = 16  # a generous estimate, so that only the start of a large file is read
 BINS = 8
 
@@ -202,7 +201,7 @@ def perplexity(args: Sequence[str], prog: str) -> None:
 
     data = options.open_data()
     length = options.length or (None if options.data else 1024)
-    characters = CHARACTERS_PER_TOKEN * length if length else WHOLE_TEXT
+    characters = CHARACTERS_PER_TOKEN * length if length else LONGEST_TEXT
     text = _opening_text(data, characters)
     if length is None and len(text) >= characters:
         log.warning("Reading only the first %s characters; give --length to read more.", f"{characters:,}")

@@ -4,10 +4,10 @@ import json
 import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal
 
 from minigpt import zoo
-from minigpt.config import Attention, Backend, Config, MLADecode, Position
+from minigpt.config import Backend, Config, MLADecode, Position, require_attention
 from minigpt.data.text import read_text
 from minigpt.errors import InputError, require
 from minigpt.training.recipe import PRESETS
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-LONGEST_PROMPT = 1 << 23  # characters; tokenising more takes minutes and gigabytes
+LONGEST_TEXT = 1 << 23  # characters; tokenising more takes minutes and gigabytes
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,8 @@ class ModelOptions:
 
         require(self.model is not None or self.revision is None, "--revision pins a model on the Hub; give --model.")
         own_attention = self.attention if ":" in (self.attention or "") else None
-        if self.attention is not None and not own_attention:
-            way_out = f"choose one of {', '.join(get_args(Attention))}, or name your own as file.py:Class"
-            require(self.attention in get_args(Attention), f"attention is {self.attention!r}; {way_out}.")
+        if self.attention is not None:
+            require_attention(self.attention)
         preset = self.preset or ("default" if own_attention and self.model is None else None)
         if preset is None:
             require(
@@ -127,9 +126,9 @@ class PromptOptions:
         require(self.encoding is None or self.prompt_file, "--encoding is an option of --prompt-file; leave it out.")
         require(self.chat or self.system is None, "--system is an option of --chat; add --chat.")
         self.variables()
-        text = read_text(self.prompt_file, self.encoding, LONGEST_PROMPT + 1) if self.prompt_file else self.prompt
+        text = read_text(self.prompt_file, self.encoding, LONGEST_TEXT + 1) if self.prompt_file else self.prompt
         require(text != "", "The prompt is empty; give some text to continue.")
-        require(len(text or "") <= LONGEST_PROMPT, f"The prompt is over {LONGEST_PROMPT:,} characters; shorten it.")
+        require(len(text or "") <= LONGEST_TEXT, f"The prompt is over {LONGEST_TEXT:,} characters; shorten it.")
         return text
 
     @property

@@ -3,8 +3,8 @@
 nanoGPT's files are nothing but ids. Those of llm.c and modded-nanogpt begin with a header of 256 int32 numbers, of
 which the first three are a magic number, a version and the number of ids. Neither kind names its tokenizer.
 
-Ids are uint16, or uint32 above 65,536 tokens. Such files are skipped inside folders, and their bits per byte are
-estimated from the first million validation tokens.
+Ids are uint16, or uint32 if the vocabulary has over 65,536 tokens. A .bin file is read only if it is named, and is
+skipped inside a folder. The validation split's size in bytes is estimated from its first million tokens.
 """
 
 import hashlib
@@ -86,7 +86,7 @@ def _checked_blocks(paths: Sequence[Path], tokenizer: Tokenizer) -> Iterator[Ids
             f"{path} holds the id {highest:,}, but the tokenizer has {tokenizer.vocab_size:,} tokens; "
             f"give the tokenizer that wrote it, and check that it holds {ids.dtype} ids.",
         )
-        # Read in too few bits, a wider id is itself followed by zeros.
+        # If uint32 ids are read as uint16, each small id is followed by a zero.
         require(ids[1:BLOCK:2].any(), f"Every second id in {path} is 0; write it again with the dtype {ids.dtype}.")
         if highest < tokenizer.vocab_size // 16:
             log.warning("No id in %s is above %d. Check that this tokenizer wrote it.", path, highest)

@@ -176,7 +176,7 @@ class _Trial:
         """A cache must equal the uncached pass for as long as it reads every token, and has changed none."""
         expected = self.model(self.ids[:1])
         endless = self.new_cache(endless=True)
-        if getattr(getattr(endless.policy, "inner", endless.policy), "budget", None) == EVERYTHING:
+        if getattr(endless.policy.unwrapped, "budget", None) == EVERYTHING:
             self.has_written = False
             logits = self.feed(self.ids[:1], self.chunks, endless)
             if not self.has_written:

@@ -50,7 +50,7 @@ class Entrant:
 
 def _changed_in_0_2(cache: Cache) -> bool:
     """These gave other results under the same name in version 0.1, so a sweep's trials from then are not theirs."""
-    policy = getattr(cache.policy, "inner", cache.policy)
+    policy = cache.policy.unwrapped
     return (
         isinstance(cache.store_choice.codec, CentredCodec)
         or isinstance(policy, Quest | ExpectedAttention)

@@ -87,8 +87,7 @@ class LM(TemplateLM):  # type: ignore[misc]
         return results
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        policy = getattr(self.empty.policy, "inner", self.empty.policy)
-        if getattr(policy, "evict", "always") != "always":
+        if getattr(self.empty.policy.unwrapped, "evict", "always") != "always":
             log.warning("A rolling task has almost no prompt, and this cache evicts only from one; add --every 16.")
         totals = []
         for request in with_progress(requests, "Scoring", not disable_tqdm):

@@ -137,7 +137,7 @@ class _Runner:
     def _new_cache(self, entrant: Entrant, sample: Sample) -> Cache:
         """While a long text is decoded, all scorers evict equally often, so that they hold equally many tokens."""
         cache = entrant.new_cache(self.model)
-        policy: Any = getattr(cache.policy, "inner", cache.policy)  # CritiPrefill wraps the policy that evicts
+        policy: Any = cache.policy.unwrapped
         if not (sample.is_mostly_decoded and isinstance(policy, Scored)) or entrant.options.keys() & {"evict", "every"}:
             return cache
         every = max(1, policy.budget // 8)

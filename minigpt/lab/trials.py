@@ -40,7 +40,7 @@ class Trial:
         if is_first_step:  # a prefill reads everything, under any method
             self.cache_bytes = cache.nbytes
             self.tokens_read = cache.tokens_read
-        elif getattr(getattr(cache.policy, "inner", cache.policy), "every", None):
+        elif getattr(cache.policy.unwrapped, "every", None):
             self.cache_bytes = max(self.cache_bytes, cache.nbytes)
             self.tokens_read = max(self.tokens_read, cache.tokens_read)
 

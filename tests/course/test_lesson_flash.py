@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-import inspect
-import linecache
 import os
 from importlib.util import find_spec
 
@@ -15,7 +13,7 @@ from minigpt.course.solutions.attention import join_heads, split_heads
 from minigpt.course.solutions.kv_cache import append, attend_chunk, cached_forward
 from minigpt.course.solutions.rope import rope
 from minigpt.course.weights import load_weights
-from wrong_answers import assert_checks_teach
+from wrong_answers import assert_checks_teach, edited
 
 if find_spec("triton"):
     import triton.language as tl
@@ -49,18 +47,6 @@ def tiles_with(mistake):
         return mixed / mass
 
     return attend
-
-
-def edited(function, old, new):
-    """Our solution, with one piece of its source replaced."""
-    source = inspect.getsource(function)
-    assert source.count(old) == 1, old
-    source = source.replace(old, new)
-    name = f"<{function.__name__} with {new!r} for {old!r}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads the source
-    namespace = dict(vars(solutions))
-    exec(compile(source, name, "exec"), namespace)
-    return namespace[function.__name__]
 
 
 def with_edits(function, *edits):

@@ -1,20 +1,8 @@
-import inspect
-
 import pytest
 
 from minigpt.course.exercises import exercises_of
 from minigpt.course.solutions import pages
-from wrong_answers import assert_checks_teach
-
-
-def changed(function, old, new):
-    """Our solution, with one small mistake."""
-    source = inspect.getsource(function)
-    assert source.count(old) == 1, old
-    namespace = dict(vars(pages))
-    exec(source.replace(old, new), namespace)
-    return namespace[function.__name__]
-
+from wrong_answers import assert_checks_teach, edited
 
 HASH = "hash((name, *tokens[stop - page_size : stop]))"
 CHANGES = {
@@ -74,7 +62,7 @@ CHANGES = {
     ],
 }
 WRONG_ANSWERS = {
-    function.__name__: [(changed(function, old, new), words) for old, new, words in changes]
+    function.__name__: [(edited(function, old, new), words) for old, new, words in changes]
     for function, changes in CHANGES.items()
 }
 
@@ -86,8 +74,8 @@ def test_the_checks_name_typical_mistakes():
 @pytest.mark.parametrize("exercise", exercises_of("pages"), ids=lambda exercise: exercise.name)
 def test_the_verdicts_do_not_depend_on_the_seed(exercise):
     same_hint_again = {
-        "steps_needed": [(changed(pages.steps_needed, "in lengths:", "in sorted(lengths)[::-1]:"), "you sorted")],
-        "page_names": [(changed(pages.page_names, "*tokens[stop - page_size : stop]", "sum(tokens[:stop])"), "a sum")],
+        "steps_needed": [(edited(pages.steps_needed, "in lengths:", "in sorted(lengths)[::-1]:"), "you sorted")],
+        "page_names": [(edited(pages.page_names, "*tokens[stop - page_size : stop]", "sum(tokens[:stop])"), "a sum")],
     }
     for seed in range(1, 6):
         assert exercise.judge(getattr(pages, exercise.name), seed)

@@ -1,6 +1,22 @@
+from __future__ import annotations  # `edited` compiles with this too, so a kernel's annotations need no Triton
+
+import inspect
+import linecache
 from importlib import import_module
 
 from minigpt.course.exercises import exercises_of
+
+
+def edited(function, old, new):
+    """Our solution, with one piece of its source replaced."""
+    source = inspect.getsource(function)
+    assert source.count(old) == 1, old
+    source = source.replace(old, new)
+    name = f"<{function.__name__} with {new!r} for {old!r}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # Triton reads the source
+    namespace = dict(function.__globals__)
+    exec(compile(source, name, "exec"), namespace)
+    return namespace[function.__name__]
 
 
 def assert_checks_teach(lesson, wrong_answers):
