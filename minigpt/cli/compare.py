@@ -89,7 +89,7 @@ def _losses(options: CompareOptions) -> None:
         print_json({"variants": [asdict(row) for row in rows], "plot": str(plot)})
         return
     table = []
-    for row in rows:
+    for row in sorted(rows, key=lambda row: row.val_loss):
         size = f"{row.cache_bytes_per_token:,.0f}"
         spread = f"{min(row.val_losses):.3f} to {max(row.val_losses):.3f}"
         table.append([row.variant, f"{row.parameters:,}", size, f"{row.val_loss:.3f}", spread])

@@ -25,7 +25,10 @@ def test_variants_see_the_same_batches_and_finished_runs_are_reused(compare, mon
 
     assert compare("--json").json["variants"] == first
     assert len(batches) == 40
-    assert f"{min(mqa['val_losses']):.3f} to" in compare().out
+    worst, best = (row["variant"] for row in sorted(first, key=lambda row: -row["val_loss"]))
+    table = compare("--variants", worst, best).out
+    assert f"{min(mqa['val_losses']):.3f} to" in table
+    assert table.index(best) < table.index(worst)
     compare("--learning-rate", 0.01, "--seeds", 1)
     assert len(batches) == 60
 
