@@ -19,13 +19,14 @@ import itertools
 import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from minigpt.data.chat import Completion, Conversation
 from minigpt.data.corpus import IGNORED, TRAIN_SHARE, Batch, Corpus
+from minigpt.data.examples import Example, Examples, memory_mapped
 from minigpt.data.tokenizer import Tokenizer
 from minigpt.errors import require
 
@@ -33,11 +34,7 @@ log = logging.getLogger(__name__)
 
 FEWEST_TO_SPLIT = 20  # in a smaller file every conversation matters, so none is held out for validation
 ENCODE_BATCH = 1024  # conversations tokenised at a time
-
-
-class Example(NamedTuple):
-    ids: np.ndarray[Any, Any]
-    is_scored: np.ndarray[Any, Any]
+DECODE_BATCH = 1 << 18  # ids decoded at a time
 
 
 class ChatCorpus(Corpus):
@@ -47,31 +44,29 @@ class ChatCorpus(Corpus):
         tokenizer: Tokenizer,
         held_out: Iterable[Conversation] | None = None,
     ) -> None:
-        # The text is hashed, and not the ids, because some templates write today's date.
+        # Some templates write today's date. So the text is hashed, and every run tokenises it again.
         digest = hashlib.sha256(f"{tokenizer.chat_template} {tokenizer.backend.to_str()}".encode())
         self.question = ""  # the first thing that a user says, for the sample at the end of a run
         self.is_chat = False  # whether any conversation goes through the template
-        examples = self._encode(conversations, tokenizer, digest)
-        if held_out is None:
-            self.is_split = len(examples) >= FEWEST_TO_SPLIT
-            boundary = int(len(examples) * TRAIN_SHARE)
-        else:
-            self.is_split = True
-            boundary = len(examples)
-            examples += self._encode(held_out, tokenizer, digest)
-        self.train_examples = examples[:boundary] if self.is_split else examples
-        self.validation_examples = examples[boundary:] if self.is_split else examples
-        self._usable: dict[int, list[Example]] = {}  # for each seq_len, the training examples with a scored token
+        train = validation = Examples.of(_with_answers(self._encode(conversations, tokenizer, digest)))
+        if held_out is not None:
+            validation = Examples.of(_with_answers(self._encode(held_out, tokenizer, digest)))
+        elif len(train) >= FEWEST_TO_SPLIT:
+            train, validation = train.split(int(len(train) * TRAIN_SHARE))
+        self.train_examples = train
+        self.validation_examples = validation
+        self.is_split = validation is not train
+        self.lengths = np.concatenate([train.lengths, validation.lengths]) if self.is_split else train.lengths
+        self._usable: dict[int, np.ndarray[Any, Any]] = {}  # for each seq_len, the training examples with an answer
 
-        train = np.concatenate([example.ids for example in self.train_examples])
-        answers = np.concatenate([example.ids[example.is_scored] for example in self.validation_examples])
-        answer_bytes = len(tokenizer.decode(answers.tolist()).encode())
-        super().__init__(tokenizer, train, answers, answer_bytes, fingerprint=digest.hexdigest()[:32])
+        answers = memory_mapped((ids[is_scored] for ids, is_scored in validation), train.ids.dtype)
+        blocks = np.split(answers, range(DECODE_BATCH, len(answers), DECODE_BATCH))
+        answer_bytes = sum(len(tokenizer.decode(block.tolist()).encode()) for block in blocks)
+        super().__init__(tokenizer, train.ids, answers, answer_bytes, fingerprint=digest.hexdigest()[:32])
 
     def _encode(
         self, conversations: Iterable[Conversation], tokenizer: Tokenizer, digest: "hashlib._Hash"
-    ) -> list[Example]:
-        examples = []
+    ) -> Iterator[Example]:
         for group in groups(conversations, ENCODE_BATCH):
             content = [each if each.variables else each.messages for each in group]
             digest.update(json.dumps(content, sort_keys=True).encode())
@@ -81,8 +76,7 @@ class ChatCorpus(Corpus):
             for ids, is_assistant in tokenizer.encode_conversations(group):
                 is_scored = np.array(is_assistant, bool)
                 is_scored[:1] = False  # nothing comes before the first token, so it is never a target
-                examples.append(Example(np.array(ids, np.int32), is_scored))
-        return _with_answers(examples)
+                yield Example(np.array(ids, np.int32), is_scored)
 
     @property
     def answer_ends(self) -> tuple[int, ...]:
@@ -95,32 +89,31 @@ class ChatCorpus(Corpus):
         return tuple(sorted(token for token in ends if token in added and added[token].special))
 
     def require_length(self, seq_len: int) -> None:
-        examples = self.train_examples + self.validation_examples if self.is_split else self.train_examples
-        lengths = [len(example.ids) - 1 for example in examples]
-        way_out = f"raise --seq-len, up to {max(lengths)} for the longest, or shorten them"
-        for split, members in (("training", self.train_examples), ("validation", self.validation_examples)):
+        way_out = f"raise --seq-len, up to {self.lengths.max()} for the longest, or shorten them"
+        for split, examples in (("training", self.train_examples), ("validation", self.validation_examples)):
             require(
-                _answered_within(members, seq_len),
+                len(examples.answered_within(seq_len)),
                 f"No {split} conversation reaches an assistant's turn within {seq_len} tokens; {way_out}.",
             )
-        n_cut = sum(length > seq_len for length in lengths)
+        n_cut = (self.lengths > seq_len).sum()
         if n_cut:
-            log.warning("%d of %d conversations are cut off at %d tokens; %s.", n_cut, len(lengths), seq_len, way_out)
+            total = len(self.lengths)
+            log.warning("%d of %d conversations are cut off at %d tokens; %s.", n_cut, total, seq_len, way_out)
 
     def batch(self, rng: np.random.Generator, size: int, seq_len: int) -> Batch:
         """`size` random conversations. Each has a scored token, so that no batch's mean loss is 0 / 0."""
         if seq_len not in self._usable:
-            self._usable[seq_len] = _answered_within(self.train_examples, seq_len)
-        examples = self._usable[seq_len]
-        different = rng.choice(len(examples), min(size, len(examples)), replace=False)
+            self._usable[seq_len] = self.train_examples.answered_within(seq_len)
+        usable = self._usable[seq_len]
+        different = rng.choice(usable, min(size, len(usable)), replace=False)
         chosen = np.resize(different, size)  # repeats them if there are too few
-        return _padded([examples[index] for index in chosen], seq_len)
+        return _padded([self.train_examples[index] for index in chosen], seq_len)
 
     def validation_batches(self, size: int, seq_len: int, max_batches: int | None = None) -> Iterator[Batch]:
-        examples = _answered_within(self.validation_examples, seq_len)
-        stride = max(1, len(examples) // (max_batches * size)) if max_batches else 1
-        for group in itertools.islice(groups(examples[::stride], size), max_batches):
-            yield _padded(group, seq_len)
+        usable = self.validation_examples.answered_within(seq_len)
+        stride = max(1, len(usable) // (max_batches * size)) if max_batches else 1
+        for chosen in itertools.islice(groups(usable[::stride], size), max_batches):
+            yield _padded([self.validation_examples[index] for index in chosen], seq_len)
 
     def sample_prompt(self, seq_len: int) -> str:
         if not self.is_chat:  # a prompt's last space or line break may be what the completion follows
@@ -145,13 +138,15 @@ def _padded(examples: Sequence[Example], seq_len: int) -> Batch:
     return torch.from_numpy(rows[:, :-1]), torch.from_numpy(targets[:, 1:])
 
 
-def _answered_within(examples: list[Example], seq_len: int) -> list[Example]:
-    return [example for example in examples if example.is_scored[: seq_len + 1].any()]
-
-
-def _with_answers(examples: list[Example]) -> list[Example]:
-    answered = [example for example in examples if example.is_scored.any()]
-    require(answered, 'No conversation has a message whose "role" is "assistant"; add the answers to learn.')
-    if len(answered) < len(examples):
-        log.warning("Skipping %d conversations that have no assistant's turn to score.", len(examples) - len(answered))
-    return answered
+def _with_answers(examples: Iterable[Example]) -> Iterator[Example]:
+    n_answered = 0
+    n_skipped = 0
+    for example in examples:
+        if example.is_scored.any():
+            n_answered += 1
+            yield example
+        else:
+            n_skipped += 1
+    require(n_answered, 'No conversation has a message whose "role" is "assistant"; add the answers to learn.')
+    if n_skipped:
+        log.warning("Skipping %d conversations that have no assistant's turn to score.", n_skipped)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -56,7 +57,7 @@ def with_whole_conversations(recipe: Recipe, corpus: Corpus, context: int) -> Re
     """Unless `seq_len` is given, raise it so that no conversation is cut off before the model's context ends."""
     if recipe.seq_len or not isinstance(corpus, ChatCorpus):
         return recipe
-    longest = max(len(each.ids) - 1 for each in corpus.train_examples + corpus.validation_examples)
+    longest = int(corpus.lengths.max())
     if longest <= recipe.tokens_per_sequence(context):
         return recipe
     return replace(recipe, seq_len=min(longest, context))
@@ -175,7 +176,8 @@ def _chat_corpus(source: Source, held_out: Source | None, tokenizer: Tokenizer |
         "HuggingFaceTB/SmolLM2-135M-Instruct.",
     )
     if tokenizer is None and recipe.tokenizer == "char":
-        tokenizer = Tokenizer.of_characters("".join([*_texts(source), *(_texts(held_out) if held_out else ())]))
+        texts = chain(_texts(source), _texts(held_out) if held_out else ())
+        tokenizer = Tokenizer.of_characters(chain.from_iterable(texts))
     elif tokenizer is None:
         tokenizer = Tokenizer.train_bpe(_texts(source), recipe.vocab_size)
     return ChatCorpus(source.conversations(), tokenizer, held_out.conversations() if held_out else None)
@@ -187,8 +189,8 @@ def _texts(source: Source) -> Iterator[str]:
 
 def _check_every_token_has_a_row(corpus: Corpus, rows: int) -> None:
     """A tokenizer may have more tokens than the embedding, as Gemma 3's has. That matters only if one occurs."""
-    held_out = [each.ids for each in corpus.validation_examples] if isinstance(corpus, ChatCorpus) else []
-    highest = max(int(ids.max(initial=0)) for ids in (corpus.train, corpus.validation, *held_out))
+    held_out = corpus.validation_examples.ids if isinstance(corpus, ChatCorpus) else corpus.validation
+    highest = max(int(ids.max(initial=0)) for ids in (corpus.train, held_out))
     require(
         highest < rows,
         f"The data holds the token {corpus.tokenizer.backend.id_to_token(highest)!r}, which is not among the "

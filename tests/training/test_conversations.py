@@ -94,6 +94,25 @@ def test_a_larger_file_holds_out_its_last_tenth(tokenizer):
     assert tokenizer.decode(corpus.validation.tolist()) == "18<|endoftext|>19<|endoftext|>"
 
 
+@pytest.mark.parametrize("seq_len", [18, 19, 25, 100])
+def test_batches_hold_each_conversation_that_reaches_its_answer(tokenizer, seq_len):
+    conversations = [chat("?" * (index % 3), str(index)) for index in range(30)]
+
+    def slow_targets(some):
+        rows = []
+        for ids, is_scored in tokenizer.encode_conversations(some):
+            rows.append([ids[place] for place in range(1, min(len(ids), seq_len + 1)) if is_scored[place]])
+        return sorted(row for row in rows if row)
+
+    def scored(*batches):
+        return sorted(row[row != IGNORED].tolist() for _, targets in batches for row in targets)
+
+    corpus = ChatCorpus(conversations, tokenizer)
+    expected = slow_targets(conversations[:27])
+    assert scored(corpus.batch(np.random.default_rng(0), len(expected), seq_len)) == expected
+    assert scored(*corpus.validation_batches(2, seq_len)) == slow_targets(conversations[27:])
+
+
 def test_a_small_file_trains_resumes_and_prints_a_chat_command(cli, chat_model, tmp_path):
     flags = ["train", "--init", chat_model, "--data", write(tmp_path / "a.jsonl", CHATS), "--steps", 4]
     command = shlex.split(cli(*flags, "--out", tmp_path / "whole").out.splitlines()[-1])

@@ -154,7 +154,7 @@ def test_only_a_completion_and_the_end_token_are_scored(donor, tmp_path, suffix)
     held_out = write(tmp_path / "val.jsonl", [{"prompt": "a", "completion": "b</s>"}])
     corpus = corpus_for(Recipe(data=(str(path),), val_data=(held_out,), tokenizer=donor))
     decode = corpus.tokenizer.decode
-    examples = corpus.train_examples + corpus.validation_examples
+    examples = [*corpus.train_examples, *corpus.validation_examples]
     texts = [(decode(ids[~is_scored].tolist()), decode(ids[is_scored].tolist())) for ids, is_scored in examples]
     assert texts == [(each["prompt"], each["completion"] + "</s>") for each in PAIRS] + [("a", "b</s>")]
     assert len(corpus.validation_examples) == 1
