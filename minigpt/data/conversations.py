@@ -10,8 +10,8 @@ A prompt with its completion is the same thing without a template: only the comp
 are joined as they are, with no space.
 
 A conversation is learnt whole, unless the context or --seq-len cuts off its end. A start or end token that a message
-already holds occurs only once. If the template ends an answer with a token that is not the model's end token, the saved
-model stops at both. `minigpt eval perplexity` uses the template too, but scores every token.
+already holds is not added again. If the template ends an answer with a token that is not the model's end token, the
+saved model stops at both. `minigpt eval perplexity` uses the template too, but scores every token.
 """
 
 import hashlib
@@ -44,15 +44,18 @@ class ChatCorpus(Corpus):
         tokenizer: Tokenizer,
         held_out: Iterable[Conversation] | None = None,
     ) -> None:
-        # Some templates write today's date. So the text is hashed, and every run tokenises it again.
+        # Some templates write today's date, so the same data can give other ids tomorrow. The ids are therefore not
+        # kept between runs, and the fingerprint is of the tokenizer and the text, which `_encode` adds as it reads.
         digest = hashlib.sha256(f"{tokenizer.chat_template} {tokenizer.backend.to_str()}".encode())
         self.question = ""  # the first thing that a user says, for the sample at the end of a run
         self.is_chat = False  # whether any conversation goes through the template
-        train = validation = Examples.of(_with_answers(self._encode(conversations, tokenizer, digest)))
+        train = Examples.of(_with_answers(self._encode(conversations, tokenizer, digest), "--data"))
         if held_out is not None:
-            validation = Examples.of(_with_answers(self._encode(held_out, tokenizer, digest)))
+            validation = Examples.of(_with_answers(self._encode(held_out, tokenizer, digest), "--val-data"))
         elif len(train) >= FEWEST_TO_SPLIT:
             train, validation = train.split(int(len(train) * TRAIN_SHARE))
+        else:
+            validation = train
         self.train_examples = train
         self.validation_examples = validation
         self.is_split = validation is not train
@@ -61,13 +64,16 @@ class ChatCorpus(Corpus):
 
         answers = memory_mapped((ids[is_scored] for ids, is_scored in validation), train.ids.dtype)
         blocks = np.split(answers, range(DECODE_BATCH, len(answers), DECODE_BATCH))
-        answer_bytes = sum(len(tokenizer.decode(block.tolist()).encode()) for block in blocks)
+        # An end token is not text, so its spelling does not count towards the bytes.
+        texts = (tokenizer.decode(block.tolist(), skip_special_tokens=True) for block in blocks)
+        answer_bytes = max(1, sum(len(text.encode()) for text in texts))
         super().__init__(tokenizer, train.ids, answers, answer_bytes, fingerprint=digest.hexdigest()[:32])
 
     def _encode(
         self, conversations: Iterable[Conversation], tokenizer: Tokenizer, digest: "hashlib._Hash"
     ) -> Iterator[Example]:
         for group in groups(conversations, ENCODE_BATCH):
+            # Stored runs hold fingerprints of bare messages, so variables are hashed only where there are any.
             content = [each if each.variables else each.messages for each in group]
             digest.update(json.dumps(content, sort_keys=True).encode())
             questions = (turn["content"] for each in group for turn in each.messages if turn["role"] == "user")
@@ -89,7 +95,8 @@ class ChatCorpus(Corpus):
         return tuple(sorted(token for token in ends if token in added and added[token].special))
 
     def require_length(self, seq_len: int) -> None:
-        way_out = f"raise --seq-len, up to {self.lengths.max()} for the longest, or shorten them"
+        longest = self.lengths.max()
+        way_out = f"raise --seq-len (or a new model's --max-seq-len) up to {longest} for the longest, or shorten them"
         for split, examples in (("training", self.train_examples), ("validation", self.validation_examples)):
             require(
                 len(examples.answered_within(seq_len)),
@@ -138,7 +145,7 @@ def _padded(examples: Sequence[Example], seq_len: int) -> Batch:
     return torch.from_numpy(rows[:, :-1]), torch.from_numpy(targets[:, 1:])
 
 
-def _with_answers(examples: Iterable[Example]) -> Iterator[Example]:
+def _with_answers(examples: Iterable[Example], flag: str) -> Iterator[Example]:
     n_answered = 0
     n_skipped = 0
     for example in examples:
@@ -147,6 +154,12 @@ def _with_answers(examples: Iterable[Example]) -> Iterator[Example]:
             yield example
         else:
             n_skipped += 1
-    require(n_answered, 'No conversation has a message whose "role" is "assistant"; add the answers to learn.')
+    require(
+        n_answered,
+        f'{flag} has no answer to score; add a "completion", or a message whose "role" is "assistant" and whose '
+        '"weight" is not 0.',
+    )
     if n_skipped:
-        log.warning("Skipping %d conversations that have no assistant's turn to score.", n_skipped)
+        log.warning(
+            "Skipping %d of the %d records of %s for lack of an answer.", n_skipped, n_skipped + n_answered, flag
+        )

@@ -112,9 +112,8 @@ def prepare(
         held_out, held_out_characters = _survey(held_out, tokenizer, digest)
         validation_span = (held_out, 0, held_out_characters)
 
-    folder = cache_folder("corpora") / digest.hexdigest()[:32]
-    folder.mkdir(exist_ok=True)
-    with FileLock(folder / ".lock"):  # with several processes, one tokenises and the others wait for its files
+    # With several processes, one tokenises and the others wait for its files.
+    with cache_folder(f"corpora/{digest.hexdigest()[:32]}") as folder, FileLock(folder / ".lock"):
         if tokenizer == "char":
             tokenizer = _char_tokenizer(itertools.chain(source, held_out or ()))
         elif not isinstance(tokenizer, Tokenizer):

@@ -28,10 +28,11 @@ class Examples:
 
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "Examples":
-        bounds = array("q", [0])
+        """There must be at least one example, and each must have a scored token."""
+        bounds = array("q", [0])  # int64, which takes a fifth of the memory of a list of numbers
         first_scored = array("q")
 
-        def as_tokens(example: Example) -> Array:
+        def note_and_pack(example: Example) -> Array:
             bounds.append(bounds[-1] + len(example.ids))
             first_scored.append(int(example.is_scored.argmax()))
             tokens = np.empty(len(example.ids), TOKEN)
@@ -39,7 +40,7 @@ class Examples:
             tokens["is_scored"] = example.is_scored
             return tokens
 
-        tokens = memory_mapped(map(as_tokens, examples), TOKEN)
+        tokens = memory_mapped(map(note_and_pack, examples), TOKEN)
         return cls(tokens, np.asarray(bounds), np.asarray(first_scored))
 
     def __len__(self) -> int:
@@ -75,8 +76,9 @@ class Examples:
 
 def memory_mapped(blocks: Iterable[Array], dtype: np.dtype[Any]) -> Array:
     """The blocks, end to end, in a file that is gone once nothing uses it, even if the process is killed."""
-    with tempfile.TemporaryFile(dir=cache_folder("corpora")) as file:  # /tmp may itself be held in memory
+    # The file is not in /tmp, which may itself be held in memory.
+    with cache_folder("corpora") as folder, tempfile.TemporaryFile(dir=folder) as file:
         for block in blocks:
             file.write(block.tobytes())
         file.flush()
-        return np.asarray(np.memmap(file, dtype, mode="r"))
+        return np.asarray(np.memmap(file, dtype, mode="r"))  # the mapping outlives the closing of the file

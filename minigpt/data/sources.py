@@ -180,21 +180,24 @@ def shakespeare(url: str = SHAKESPEARE_URL, sha256: str = SHAKESPEARE_SHA256) ->
     folder = os.environ.get("MINIGPT_DATA")
     if folder and (Path(folder) / SHAKESPEARE_FILE).is_file():
         return Path(folder) / SHAKESPEARE_FILE
-    path = cache_folder("data") / SHAKESPEARE_FILE
-    if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256:
-        return path
+    with cache_folder("data") as cache:
+        path = cache / SHAKESPEARE_FILE
+        if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != sha256:
+            with atomic_file(path) as partial:
+                partial.write_bytes(_download(url, sha256))
+    return path
 
+
+def _download(url: str, sha256: str) -> bytes:
     log.info("Downloading %s", url)
     way_out = f"Save it as {SHAKESPEARE_FILE} in a folder, and set MINIGPT_DATA to that folder."
     try:
         with urllib.request.urlopen(url, timeout=30) as response:
-            content = response.read(LARGEST_DOWNLOAD)
+            content: bytes = response.read(LARGEST_DOWNLOAD)
     except (OSError, http.client.HTTPException) as error:
         raise InputError(f"Could not download {url} ({error}). {way_out}") from None
     require(hashlib.sha256(content).hexdigest() == sha256, f"The download of {url} has the wrong hash. {way_out}")
-    with atomic_file(path) as partial:
-        partial.write_bytes(content)
-    return path
+    return content
 
 
 def _blocks(text: str) -> Iterator[str]:

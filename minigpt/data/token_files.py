@@ -54,8 +54,8 @@ def _joined(paths: Sequence[Path], tokenizer: Tokenizer) -> tuple[Ids, str]:
     name = digest.hexdigest()[:32]
     if len(paths) == 1:
         return _memory_map(paths[0], tokenizer), name
-    folder = cache_folder("corpora")
-    with FileLock(folder / f"{name}.lock"):  # with several processes, one copies and the others wait for its file
+    # With several processes, one copies and the others wait for its file.
+    with cache_folder("corpora") as folder, FileLock(folder / f"{name}.lock"):
         return cached_ids(_checked_blocks(paths, tokenizer), tokenizer, folder / f"{name}.joined"), name
 
 

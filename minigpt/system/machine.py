@@ -3,12 +3,13 @@
 import os
 import platform
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
-from minigpt.errors import InputError, require, require_choice
+from minigpt.errors import InputError, RunError, require, require_choice
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "bfloat16", "float16")}
 
@@ -57,8 +58,14 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def cache_folder(name: str) -> Path:
+@contextmanager
+def cache_folder(name: str) -> Iterator[Path]:
+    """A folder to write in. The user did not name it, so a failure says where it is and how to move it."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minigpt"
     folder = Path(os.environ.get("MINIGPT_CACHE") or default) / name
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+    except OSError as error:
+        way_out = "set MINIGPT_CACHE to a folder that you can write to, on a disk that has room"
+        raise RunError(f"Could not write to {folder} ({error.strerror or error}); {way_out}.") from None

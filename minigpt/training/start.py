@@ -172,8 +172,8 @@ def _leave_out(held_out_files: Sequence[Path], source: Source) -> None:
 def _chat_corpus(source: Source, held_out: Source | None, tokenizer: Tokenizer | None, recipe: Recipe) -> ChatCorpus:
     require(
         isinstance(next(source.conversations()), Completion) or (tokenizer and tokenizer.chat_template is not None),
-        "Records of messages need a model with a chat template; give --init with a chat model, such as "
-        "HuggingFaceTB/SmolLM2-135M-Instruct.",
+        "Records of messages need a model with a chat template; name one, such as "
+        "HuggingFaceTB/SmolLM2-135M-Instruct, with --init to fine-tune it or with --tokenizer to train a new model.",
     )
     if tokenizer is None and recipe.tokenizer == "char":
         texts = chain(_texts(source), _texts(held_out) if held_out else ())

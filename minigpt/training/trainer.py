@@ -213,7 +213,8 @@ def require_trainable(config: Config, recipe: Recipe, device: torch.device, worl
     seq_len = recipe.tokens_per_sequence(config.max_seq_len)
     require(
         seq_len <= config.max_seq_len,
-        f"seq_len is {seq_len}, but the model's context is {config.max_seq_len} tokens; lower --seq-len.",
+        f"seq_len is {seq_len}, but the model's context is {config.max_seq_len} tokens; lower --seq-len, or raise a "
+        "new model's --max-seq-len.",
     )
     require(
         recipe.batch_size % world_size == 0,

@@ -82,7 +82,7 @@ def test_a_conversation_that_is_cut_before_its_answer_is_never_a_batch(tokenizer
     corpus = ChatCorpus([chat("long " * 20, "A"), chat("Hi", "B"), chat("Unanswered")], tokenizer)
     corpus.require_length(32)
     assert "1 of 2 conversations are cut off" in caplog.text
-    assert "Skipping 1 conversations" in caplog.text
+    assert "Skipping 1 of the 3 records" in caplog.text
     assert (corpus.batch(np.random.default_rng(0), 8, 32)[1] != IGNORED).any(1).all()
     with pytest.raises(ValueError, match="--seq-len"):
         corpus.require_length(4)

@@ -158,6 +158,7 @@ def test_only_a_completion_and_the_end_token_are_scored(donor, tmp_path, suffix)
     texts = [(decode(ids[~is_scored].tolist()), decode(ids[is_scored].tolist())) for ids, is_scored in examples]
     assert texts == [(each["prompt"], each["completion"] + "</s>") for each in PAIRS] + [("a", "b</s>")]
     assert len(corpus.validation_examples) == 1
+    assert corpus.validation_bytes == len("b")
 
 
 def test_a_prompt_of_messages_goes_through_the_template_and_its_answers_are_not_scored(donor, tmp_path):
@@ -168,6 +169,21 @@ def test_a_prompt_of_messages_goes_through_the_template_and_its_answers_are_not_
     assert corpus.tokenizer.decode(ids.tolist()) == "user:a</s>assistant:b</s>user:c</s>assistant:d</s>"
     assert corpus.tokenizer.decode(ids[is_scored].tolist()).endswith("d</s>")
     assert "b" not in corpus.tokenizer.decode(ids[is_scored].tolist())
+
+
+def test_val_data_without_an_answer_is_named(train, tmp_path):
+    data = ["--data", write(tmp_path / "a.jsonl", PAIRS), "--val-data", write(tmp_path / "b.jsonl", [])]
+    assert train(*data).refused("--val-data has no answer")
+
+
+@pytest.mark.parametrize("records", [PAIRS, [{"text": "one two three " * 50}]])
+def test_a_cache_folder_that_cannot_be_written_is_named(train, tmp_path, monkeypatch, records):
+    (tmp_path / "blocked").touch()
+    monkeypatch.setenv("MINIGPT_CACHE", str(tmp_path / "blocked"))
+    outcome = train("--data", write(tmp_path / "a.jsonl", records))
+    assert outcome.status == 1
+    assert str(tmp_path / "blocked") in outcome.err
+    assert "MINIGPT_CACHE" in outcome.err
 
 
 def test_half_a_pair_is_refused(train, tmp_path):
