@@ -73,7 +73,8 @@ class ChatCorpus(Corpus):
         self, conversations: Iterable[Conversation], tokenizer: Tokenizer, digest: "hashlib._Hash"
     ) -> Iterator[Example]:
         for group in groups(conversations, ENCODE_BATCH):
-            # Stored runs hold fingerprints of bare messages, so variables are hashed only where there are any.
+            # A conversation without template variables, such as tools, is hashed as its messages alone. Saved runs
+            # record that hash, and would refuse to resume if it changed.
             content = [each if each.variables else each.messages for each in group]
             digest.update(json.dumps(content, sort_keys=True).encode())
             questions = (turn["content"] for each in group for turn in each.messages if turn["role"] == "user")

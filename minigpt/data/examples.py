@@ -22,14 +22,14 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    tokens: Array  # of all N examples, end to end; memory-mapped
+    tokens: Array  # the tokens of all N examples, end to end, in a memory-mapped file
     bounds: Array  # (N + 1,): example i is tokens[bounds[i] : bounds[i + 1]]
     first_scored: Array  # (N,): where in each example its first answer starts
 
     @classmethod
     def of(cls, examples: Iterable[Example]) -> "Examples":
         """There must be at least one example, and each must have a scored token."""
-        bounds = array("q", [0])  # int64, which takes a fifth of the memory of a list of numbers
+        bounds = array("q", [0])  # "q" is int64. Such an array takes a fifth of the memory of a list.
         first_scored = array("q")
 
         def note_and_pack(example: Example) -> Array:
